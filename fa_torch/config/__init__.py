@@ -1,0 +1,1 @@
+"""Typed configs: schema, YAML, overrides and sweeps. Imports no torch."""

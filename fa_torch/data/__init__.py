@@ -1,0 +1,1 @@
+"""Tables, built-in data sets, encoding and splits."""

@@ -1,0 +1,1 @@
+"""Function approximators as ordinary modules."""

@@ -1,0 +1,1 @@
+"""Drives the stacks of any task, and owns the run folder."""

@@ -1,0 +1,1 @@
+"""Regression and classification studies: selection, refit and prediction."""
