@@ -25,7 +25,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def reference():
     """The folder of public reference data."""
-    folder = os.environ.get("FA_TORCH_REFERENCE_DATA")
+    folder = os.environ.get("FA_TORCH_DATA")
     if not folder or not Path(folder).is_dir():
-        pytest.skip("FA_TORCH_REFERENCE_DATA does not name the folder of reference data")
+        pytest.skip("FA_TORCH_DATA does not name the folder of reference data")
     return Path(folder).resolve()
