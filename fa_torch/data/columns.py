@@ -12,6 +12,17 @@ class ColumnSpec:
 
     name: str
     kind: Literal["number", "category", "date"]
+    missing: tuple[str, ...] = ()  # Sentinels, beyond the usual spellings.
+    decimal: str | None = None  # The decimal mark, if the table showed one.
+    separator: str | None = None  # Of the file: with another one, its decimal mark is not taken on trust.
+    unit: str = ""  # Typed beside each number, such as $ or %.
+    date_order: str | None = None  # dmy, mdy or ymd, if the dates needed one.
+    numeric: bool = False  # The categories are numbers, so 1.0 and 1 are one level.
+    levels: tuple[str, ...] = ()  # If they are few: the spellings that new cells are matched to.
+
+    def __post_init__(self) -> None:
+        for name in ("missing", "levels"):  # JSON hands back lists.
+            object.__setattr__(self, name, tuple(getattr(self, name)))
 
 
 @dataclass(frozen=True)

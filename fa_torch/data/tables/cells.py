@@ -1,0 +1,134 @@
+"""One column's cells as the source holds them, and what all kinds of column share."""
+
+import datetime
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fa_torch.arrays import Array
+
+Arrow = Any  # A pyarrow array, chunked or not.
+Cells = Any  # Arrow, or a NumPy array of numbers.
+
+MISSING = frozenset(
+    {"", "?", "NA", "N/A", "n/a", "N/a", "N.A.", "n.a.", "NaN", "nan", "NAN", "NaT", "NULL", "null", "Null"}
+    | {"<NA>", "\\N", "#N/A", "#NA", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"}
+)
+# Among numbers or dates these mean missing too, in any case. Among words they may be categories.
+NO_VALUE = frozenset(
+    {word.lower() for word in MISSING} | {"none", "missing", "-nan", "-", "--", "---", "–", "—", "."}
+)
+MOSTLY = 0.95  # The share of filled cells that decides what a column holds.
+_PADDING = " \t\r\n\0\u00a0\u2009\u200b\u202f\u3000\ufeff"
+
+
+class CellError(Exception):
+    """A cell that cannot be read. The table adds the file, row and column, and fills in {section}."""
+
+    def __init__(self, position: int, problem: str) -> None:
+        self.position, self.problem = position, problem
+
+
+@dataclass(frozen=True)
+class Distinct:
+    """A column of text as its distinct values, so that each is judged once."""
+
+    values: Arrow  # Trimmed; null where missing.
+    places: Array  # (N,) each cell's place in `values`.
+    counts: Array  # How many cells hold each value; 0 where missing.
+
+    @classmethod
+    def of(cls, text: Arrow, missing: Sequence[str]) -> "Distinct":
+        """Missing is meant as among numbers and dates."""
+        values, places = factorize(text)
+        absent = pc.is_in(pc.utf8_lower(values), pa.array([*NO_VALUE, *(word.lower() for word in missing)]))
+        counts = np.bincount(places, minlength=len(values)) * ~flags(absent)
+        return cls(pc.if_else(absent, None, values), places, counts)
+
+    def share(self, chosen: Array) -> float:
+        """The share of filled cells whose value is chosen."""
+        return float(self.counts[chosen].sum() / max(self.counts.sum(), 1))
+
+    def refuse(self, chosen: Array, problem: str) -> None:
+        """Raise for the first filled cell whose value is chosen, if there is one."""
+        if (bad := chosen & (self.counts > 0)).any():
+            raise CellError(int(bad[self.places].argmax()), problem)
+
+
+def trim(text: Arrow) -> Arrow:
+    return pc.utf8_trim(text, _PADDING)
+
+
+def factorize(text: Arrow) -> tuple[Arrow, Array]:
+    """Distinct cells, trimmed, and each cell's place among them."""
+    encoded = pc.dictionary_encode(text.fill_null(""))
+    if isinstance(encoded, pa.ChunkedArray):
+        encoded = encoded.combine_chunks()
+    return trim(encoded.dictionary), encoded.indices.to_numpy()
+
+
+def flags(booleans: Arrow) -> Array:
+    return np.asarray(booleans.fill_null(False).to_numpy(zero_copy_only=False), dtype=bool)
+
+
+def matches(text: Arrow, pattern: str) -> Array:
+    """Which cells match a pattern from end to end."""
+    return flags(pc.match_substring_regex(text, f"^(?:{pattern})$"))
+
+
+def is_text(cells: Cells) -> bool:
+    return not isinstance(cells, np.ndarray) and cells.type in (pa.string(), pa.large_string())
+
+
+def is_number(cells: Cells) -> bool:
+    return (
+        isinstance(cells, np.ndarray) or pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type)
+    )
+
+
+def as_text(cells: Cells) -> Arrow:
+    """Cells of any type as text, null where there is no value."""
+    if isinstance(cells, np.ndarray):
+        cells = pa.array(cells, from_pandas=True)
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.cast(cells.type.value_type)
+    if pa.types.is_floating(cells.type):
+        text = pc.if_else(pc.is_nan(cells), None, cells).cast(pa.string())
+        long = pc.and_(pc.match_substring(text, "e+"), pc.less(pc.abs(cells), 2.0**53))
+        whole = pc.and_(long, pc.equal(pc.floor(cells), cells))  # An ID reads better without an exponent.
+        return pc.if_else(whole, cells.cast(pa.int64(), safe=False).cast(pa.string()), text)
+    if pa.types.is_timestamp(cells.type):
+        return pc.replace_substring_regex(cells.cast(pa.string()), r"( 00:00:00(\.0+)?|\.0+)$", "")
+    if pa.types.is_nested(cells.type) or pa.types.is_duration(cells.type):
+        return pa.array([cell_text(cell) for cell in cells.to_pylist()], pa.string())
+    try:
+        return cells.cast(pa.string())
+    except pa.ArrowException:  # Raw bytes, or a type of some library's own.
+        return pa.array([cell_text(cell) for cell in cells.to_pylist()], pa.string())
+
+
+def cell_text(cell: object) -> str:
+    """A Python object as a person would type it."""
+    if isinstance(cell, float):
+        return str(int(cell)) if cell.is_integer() and abs(cell) < 2**53 else str(cell)
+    if isinstance(cell, datetime.datetime):
+        return str(cell).removesuffix(" 00:00:00")
+    return "" if cell is None else str(cell)
+
+
+def from_objects(cells: Sequence[object], *, keep_text: bool = False) -> Arrow:
+    """A column of Python objects. Numbers stay numbers, out of reach of any decimal mark."""
+    gaps = () if keep_text else MISSING
+    filled = [None if isinstance(cell, str) and cell in gaps else cell for cell in cells]
+    types = set(map(type, filled)) - {type(None)}
+    if types and bool not in types and all(issubclass(kind, numbers.Real) for kind in types):
+        try:
+            return pa.array(filled)
+        except (pa.ArrowException, OverflowError):  # Too long for 64 bits, so text keeps the digits.
+            pass
+    return pa.array([cell_text(cell) for cell in cells], pa.string())

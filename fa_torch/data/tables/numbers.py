@@ -1,0 +1,86 @@
+"""Numbers as people write them: either decimal mark, thousands, a currency or a unit."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fa_torch.arrays import Array
+from fa_torch.data.tables.cells import MISSING, Arrow, flags, matches, trim
+
+CURRENCY = r"(?:US|R|A|C)?\p{Sc}"
+_SHORT_UNITS = "[mck]?m[23]?|[mk]?g|m?l|lbs?|oz|ft|kWh?|°[CF]?"
+_PARTS = (
+    rf"^(?P<sign>[-+]?)(?P<before>{CURRENCY}|(?:USD|EUR|GBP|CHF) )? ?(?P<digits>[-+]?[.,]?\d(?:[\d.,' ]*\d)?\.?"
+    rf"(?:[eE][-+]?\d+)?)(?P<after> ?(?:%|{CURRENCY}|{_SHORT_UNITS})| [\pL°][\pL/]{{0,7}}[23]?)?$"
+)
+INFINITE = r"(?i)[-+]?(inf|infinity|∞)"
+AMBIGUOUS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # A thousand and more, or a little over one?
+
+
+def _pattern(mark: str) -> str:
+    group = "[,' ]" if mark == "." else "[.' ]"
+    whole = rf"\d+|[1-9]\d{{0,2}}({group}\d{{3}})+"
+    if mark == ".":
+        whole += r"|[1-9]\d?(,\d\d)+,\d{3}"  # Lakhs and crores.
+    return rf"[-+]?(({whole})([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?"
+
+
+def split_unit(text: Arrow) -> tuple[Arrow, Arrow]:
+    """Each cell's signed digits and its unit, both null where the cell is no number."""
+    if isinstance(text, pa.ChunkedArray):
+        text = text.combine_chunks()
+    text = pc.utf8_normalize(text, "NFKC")  # Full-width digits, and no-break spaces between thousands.
+    for pattern, plain in ("[−–]", "-"), ("’", "'"), (r"^\(([^-+]+)\)$|^([^-+]+)-$", r"-\1\2"):
+        text = pc.replace_substring_regex(text, pattern, plain)
+    sign, before, digits, after = pc.extract_regex(text, _PARTS).flatten()
+    return pc.binary_join_element_wise(sign, digits, ""), trim(pc.binary_join_element_wise(before, after, ""))
+
+
+def fits(digits: Arrow) -> dict[str, Array]:
+    """Which cells are numbers under each decimal mark."""
+    return {mark: matches(digits, _pattern(mark)) for mark in ".,"}
+
+
+def shown_mark(digits: Arrow) -> str | None:
+    """The decimal mark that cells prove, if nearly all that prove one agree."""
+    fit = fits(digits)
+    points, commas = (fit["."] & ~fit[","]).sum(), (fit[","] & ~fit["."]).sum()
+    return "." if points > 20 * commas else "," if commas > 20 * points else None
+
+
+def parse(digits: Arrow, mark: str) -> Array:
+    """Correctly rounded values, NaN where a cell is no number under this mark."""
+    plain = pc.if_else(matches(digits, _pattern(mark)), digits, None)
+    plain = pc.replace_substring_regex(plain, "[,' ]" if mark == "." else "[.' ]", "")
+    return np.array(pc.replace_substring(plain, ",", ".").cast(pa.float64()).to_numpy(zero_copy_only=False))
+
+
+def parse_plain(text: Arrow, mark: str) -> Arrow | None:
+    """The quick way, for a column of bare numbers and gaps. None if it holds anything else."""
+    if mark == ",":
+        if flags(pc.match_substring(text, ".")).any():
+            return None
+        text = pc.replace_substring(text, ",", ".")
+    for tidy in (lambda cells: cells), _without_gaps:
+        try:
+            tidy(text[:64]).cast(pa.float64())  # A cast that fails still visits every cell.
+            return tidy(text).cast(pa.float64())
+        except pa.ArrowInvalid:
+            continue
+    return None
+
+
+def _without_gaps(text: Arrow) -> Arrow:
+    text = pc.ascii_trim_whitespace(text)
+    return pc.if_else(pc.is_in(text, pa.array(list(MISSING))), None, text)
+
+
+@cache
+def sentinels(missing: Sequence[str]) -> list[float]:
+    """Those of the user's missing values that are numbers."""
+    values = parse(pa.array([word.replace(",", ".") for word in missing], pa.string()), ".")
+    infinite = [float(word) for word in missing if word.lower().lstrip("+-") in ("inf", "infinity")]
+    return [*values[~np.isnan(values)], *infinite]

@@ -1,0 +1,209 @@
+"""A table whose cells are as the source holds them, until columns are asked for."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fa_torch.arrays import Array
+from fa_torch.config.table import TableConfig
+from fa_torch.data.columns import Columns, ColumnSpec
+from fa_torch.data.tables import numbers
+from fa_torch.data.tables.cells import CellError, Cells, as_text, is_text, trim
+from fa_torch.data.tables.kinds import Kind, Request, read_column, store
+from fa_torch.errors import UserError, suggest
+
+_THREADED_ROWS = 20_000
+_MARKS = {"point": ".", "comma": ","}
+
+
+def loose(name: str) -> str:
+    """What `Sale Price` and `sale_price` share."""
+    return re.sub(r"[\s_]+", "", name).casefold()
+
+
+@dataclass(eq=False, repr=False)
+class Table:
+    source: str  # For messages.
+    names: list[str]
+    cells: list[Cells]  # One entry per name.
+    rows: Array  # Each row's line or sheet row in the source, from 1.
+    options: TableConfig
+    section: str = "data"
+    separator: str | None = None  # Of a text file.
+    index: frozenset[str] = frozenset()  # Columns that are a saved index, and so no inputs.
+    notes: list[str] = field(default_factory=list)  # What reading left out, in sentences for the user.
+    whole: "Table | None" = None  # The table that this one is a chunk of.
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def require(self, names: Iterable[str], key: str) -> None:
+        """Refuse a name, given under the config key, that is no column."""
+        for name in [names] if isinstance(names, str) else names:
+            if name not in self._places:
+                raise UserError(f"{key}: {self._lacks(name)}")
+
+    def inputs(self, exclude: Iterable[str]) -> list[str]:
+        """All columns but the excluded ones, those under `drop`, and a saved index."""
+        self.require(self.options.drop, f"{self.section}.drop")
+        self.require(self.options.types, f"{self.section}.types")
+        left_out = {*exclude, *self.options.drop, *(self.index - set(self.options.types))}
+        return [name for name in self.names if name not in left_out]
+
+    def columns(self, names: Sequence[str], kinds: Mapping[str, Kind] | None = None) -> Columns:
+        """The named columns, typed. `kinds` forces some, unless the config's `types` does."""
+        options, forced = self.options, {**(kinds or {}), **self.options.types}
+        places = [self._place(name) for name in names]
+        given = _MARKS.get(options.decimal or "")
+        mark = given or self._shown_mark(range(len(self.names))) or self._usual_mark
+        shared = (tuple(options.missing), mark, self.separator, "", options.date_order)
+        requests = [
+            Request(
+                ColumnSpec(name, forced.get(name, "number"), *shared),
+                forced=name in forced,
+                merge=name not in options.types,
+            )
+            for name in names
+        ]
+        return self._read(places, requests)
+
+    def read_as(self, specs: Sequence[ColumnSpec]) -> Columns:
+        """The columns that a model was trained on, read as they were then."""
+        table = self.whole or self
+        if (specs := tuple(specs)) not in table._plans:
+            table._plans[specs] = table._plan(specs)
+        return replace(self._read(*table._plans[specs]), specs=specs)
+
+    def chunks(self, n_rows: int) -> Iterator["Table"]:
+        for start in range(0, len(self), n_rows):
+            part = slice(start, start + n_rows)
+            cells = [column[part] for column in self.cells]
+            yield replace(self, cells=cells, rows=self.rows[part], whole=self.whole or self)
+
+    @cached_property
+    def _plans(self) -> dict[tuple[ColumnSpec, ...], tuple[list[int], list[Request]]]:
+        return {}
+
+    def _plan(self, specs: tuple[ColumnSpec, ...]) -> tuple[list[int], list[Request]]:
+        """Settle conventions once for all chunks. What this table proves outranks what training showed."""
+        places = self.match([spec.name for spec in specs])
+        numeric = [(at, spec) for at, spec in zip(places, specs, strict=True) if spec.kind == "number"]
+        mixed = len({spec.decimal for _, spec in numeric} - {None}) > 1
+        shown = None if mixed else self._shown_mark(at for at, _ in numeric)
+        requests = []
+        for at, spec in zip(places, specs, strict=True):
+            if is_text(self.cells[at]):
+                mark = shown or (spec.decimal if spec.separator == self.separator else None)
+                spec = replace(spec, decimal=mark or self._foreign_mark(at, spec))
+            whole = partial(self.cells.__getitem__, at)
+            requests.append(Request(spec, forced=True, trained=True, whole=whole))
+        return places, requests
+
+    def _foreign_mark(self, place: int, spec: ColumnSpec) -> str | None:
+        """In another kind of file than training's, its mark may be a decimal mark but not a thousands mark."""
+        other = "," if spec.decimal == "." else "."
+        if self.separator == "," or spec.decimal is None:
+            return self._usual_mark
+        return None if pc.any(pc.match_substring(self.cells[place], other)).as_py() else spec.decimal
+
+    @property
+    def _usual_mark(self) -> str | None:
+        return "." if self.separator == "," else None
+
+    def _shown_mark(self, places: Iterable[int]) -> str | None:
+        """The decimal mark that the first rows of these columns prove."""
+        if self.separator is None and not any(map(is_text, self.cells)):
+            return None
+        text = [self.cells[at] for at in places if is_text(self.cells[at])][:200]
+        sample = [as_text(column[: 5000 // len(text)]) for column in text]
+        chunks = [chunk for column in sample for chunk in getattr(column, "chunks", [column])]
+        if not chunks:
+            return None
+        return numbers.shown_mark(numbers.split_unit(trim(pa.concat_arrays(chunks)))[0])
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for at, name in enumerate(self.names):
+            places.setdefault(name, []).append(at)
+        return places
+
+    def _lacks(self, name: str, taken: Iterable[str] = ()) -> str:
+        others = [other for other in self.names if other not in set(taken)] if taken else self.names
+        alike = [other for other in others if loose(other) == loose(name)]
+        hint = f"Did you mean {alike[0]}?" if alike else suggest(name, others) if others else ""
+        return f"{self.source} has no column {name}. {hint}".strip()
+
+    def _place(self, name: str) -> int:
+        if name not in self._places:
+            raise UserError(self._lacks(name))
+        if len(places := self._places[name]) > 1:
+            raise UserError(
+                f"{self.source}: columns {places[0] + 1} and {places[1] + 1} are both called {name}. "
+                f"Rename one, or list the name under {self.section}.drop."
+            )
+        return places[0]
+
+    def match(self, names: list[str]) -> list[int]:
+        """Where the names are, allowing another letter case or spacing where only one column fits."""
+        taken = {*names, *self.options.drop, *targets(self.options)}
+        spare: dict[str, list[str]] = {}
+        for name in self.names:
+            if name not in taken:
+                spare.setdefault(loose(name), []).append(name)
+        places = []
+        for name in names:
+            found = [name] if name in self._places else spare.pop(loose(name), [])
+            if len(found) != 1:
+                lacks = self._lacks(name, taken).replace("Choose from", "Its other columns are")
+                raise UserError(f"The model needs a column that is missing: {lacks}")
+            places.append(self._place(found[0]))
+        return places
+
+    def _read(self, places: list[int], requests: list[Request]) -> Columns:
+        # Each column has a row of `block`, and the numbers close up afterwards. Untouched rows cost nothing.
+        slots = np.cumsum([not (ask.forced and ask.spec.kind == "category") for ask in requests], dtype=int)
+        block = np.empty((slots[-1] if requests else 0, len(self)))
+
+        def read(at: int) -> tuple[ColumnSpec, Array | None, tuple[str, ...]]:
+            cells, request = self.cells[places[at]], requests[at]
+            try:
+                spec, values, levels = read_column(cells, request)
+                if spec.kind == "category":
+                    return spec, values, levels
+                store(values, spec, block[slots[at] - 1])
+            except CellError as error:
+                cell = as_text(cells[error.position : error.position + 1])[0].as_py()
+                problem = error.problem.format(section=self.section)
+                where = f"{self.source}, row {self.rows[error.position]}, column {request.spec.name}"
+                raise UserError(f"{where}: {str(cell)[:60]!r} {problem}.") from None
+            return spec, None, ()
+
+        if len(self) >= _THREADED_ROWS:
+            with ThreadPoolExecutor(pa.cpu_count()) as pool:
+                typed = list(pool.map(read, range(len(places))))
+        else:
+            typed = [read(at) for at in range(len(places))]
+        kept = [slots[at] - 1 for at, (_, codes, _) in enumerate(typed) if codes is None]
+        for to, slot in enumerate(kept):
+            if to != slot:
+                block[to] = block[slot]
+        coded = [(codes, levels) for _, codes, levels in typed if codes is not None]
+        return Columns(
+            tuple(spec for spec, _, _ in typed),
+            block[: len(kept)].T,
+            np.array([codes for codes, _ in coded], dtype=np.int32).reshape(len(coded), len(self)).T,
+            tuple(levels for _, levels in coded),
+        )
+
+
+def targets(options: TableConfig) -> list[str]:
+    """The target columns, if the options are those of a task that has any."""
+    target = getattr(options, "target", None) or []
+    return [target] if isinstance(target, str) else list(target)
