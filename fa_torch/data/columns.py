@@ -17,6 +17,7 @@ class ColumnSpec:
     separator: str | None = None  # Of the file: with another one, its decimal mark is not taken on trust.
     unit: str = ""  # Typed beside each number, such as $ or %.
     date_order: str | None = None  # dmy, mdy or ymd, if the dates needed one.
+    date_mark: str = ""  # What lay between day and month: the order holds only for dates written so.
     numeric: bool = False  # The categories are numbers, so 1.0 and 1 are one level.
     levels: tuple[str, ...] = ()  # If they are few: the spellings that new cells are matched to.
 

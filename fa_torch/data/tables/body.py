@@ -1,6 +1,7 @@
 """Which rows and columns below a header belong to the table."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.compute as pc
@@ -11,7 +12,7 @@ from fa_torch.data.tables.cells import Arrow, as_text, flags, is_text, trim
 from fa_torch.data.tables.layout import Layout, Reading
 from fa_torch.data.tables.table import Table
 
-_TOTAL = re.compile(r"(?i)(grand )?(totals?|totale?|sum|summe|gesamt|somme|totaal):?")
+_TOTAL = re.compile(r"(?i)(grand )?(totals?|totale?|sum|summe|gesamt|somme|totaal|average|mean):?")
 
 
 def _filled(cells: Arrow) -> Array:
@@ -29,34 +30,38 @@ def filled_rows(columns: list[Arrow], n_rows: int) -> Array:
     return filled
 
 
+def _values(cells: Arrow) -> Array:
+    digits = numbers.split_unit(trim(as_text(cells)))[0]
+    return numbers.parse(digits, numbers.shown_mark(digits) or ".")
+
+
+def _sums_up(column: Arrow, labelled: bool) -> bool:
+    """Whether the last cell is the sum of those above or, beside a label, their mean."""
+    end = _values(column[-50:])
+    if np.isnan(end[-1]) or (not labelled and len(column) > 50 and end[-1] < np.nansum(np.abs(end[:-1])) / 2):
+        return False  # Told from the end alone, as a long column is slow to read this way.
+    above = _values(column[:-1])
+    above = above[~np.isnan(above)]
+    if np.count_nonzero(above) < 2:
+        return False
+    return bool(np.isclose(end[-1], [above.sum(), above.mean()][: 1 + labelled], 1e-3, 0).any())
+
+
 def _ends_in_totals(columns: list[Arrow]) -> bool:
     """Whether the last row adds up those above: in one column if it says so, else in all, and two at least."""
     last = [(as_text(column[-1:])[0].as_py() or "").strip() for column in columns[:200]]
     labelled = any(_TOTAL.fullmatch(cell) for cell in last)
-    if len(columns[0]) < (3 if labelled else 6):
-        return False
-    sums = 0
-    for column, cell in zip(columns, last, strict=False):
-        if not re.search(r"[1-9]", cell):
-            continue
-        digits = numbers.split_unit(trim(as_text(column[-50:] if not labelled else column)))[0]
-        mark = numbers.shown_mark(digits) or "."
-        values = numbers.parse(digits, mark)
-        if not labelled and len(column) > 50 and abs(values[-1]) > np.nansum(np.abs(values[:-1])) / 2:
-            values = numbers.parse(numbers.split_unit(trim(as_text(column)))[0], mark)
-        if np.count_nonzero(np.nan_to_num(values)) > 2 and np.isclose(
-            np.nansum(values[:-1]), values[-1], 1e-3, 0
-        ):
-            sums += 1
-        elif not labelled:
-            return False
-    return sums >= (1 if labelled else 2)
+    figures = [column for column, cell in zip(columns, last, strict=False) if re.search("[1-9]", cell)]
+    if labelled:
+        return any(_sums_up(column, True) for column in figures)
+    wordless = len(figures) == sum(cell not in ("", "0") for cell in last)
+    return wordless and len(columns[0]) > 5 and len(figures) > 1 and all(_sums_up(c, False) for c in figures)
 
 
 def _kept(columns: list[Arrow], rows: Array, reading: Reading) -> Array:
     filled = filled_rows(columns, len(rows))
     if reading.wanted is None:
-        return np.asarray(filled & ~np.isin(rows, reading.options.skip_rows))
+        return np.asarray(filled & ~np.isin(rows, reading.skipped))
     # A row of empty cells is owed a prediction too, but a run of them at the end is a spreadsheet's padding.
     end = int(np.flatnonzero(filled).max(initial=-1)) + 1
     return np.arange(len(rows)) < (len(rows) if len(rows) - end == 1 else end)
@@ -78,7 +83,7 @@ def assemble(
 
     names: list[str] = []
     cells: list[Arrow] = []
-    index = set()
+    index, unnamed = set(), set()
     for at, column in enumerate(columns):
         name = layout.names[at] if at < len(layout.names) else ""
         if not name and not _filled(column).any():
@@ -86,7 +91,10 @@ def assemble(
         label = name or f"column_{at + 1}"
         if not names and name in ("", "Unnamed: 0") and len(column.unique()) == len(column):
             index.add(label)
+        unnamed |= set() if name else {label}
         names.append(label)
         cells.append(column)
-    options, section = reading.options, reading.section
-    return Table(reading.source, names, cells, rows, options, section, separator, frozenset(index), notes)
+    table = Table(
+        reading.source, names, cells, rows, reading.options, reading.section, separator, notes=notes
+    )
+    return replace(table, index=frozenset(index), unnamed=frozenset(unnamed))

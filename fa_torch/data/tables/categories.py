@@ -12,7 +12,7 @@ import pyarrow as pa
 from fa_torch.arrays import Array
 from fa_torch.data.columns import ColumnSpec
 from fa_torch.data.tables import numbers
-from fa_torch.data.tables.cells import MISSING, Arrow, cell_text, factorize
+from fa_torch.data.tables.cells import MISSING, Cells, cell_text, factorize
 
 _FEW = 1000  # More levels than this are IDs or free text, whose spellings are left alone.
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
@@ -32,13 +32,10 @@ def _number_level(word: str) -> str:
 
 def _meaning(word: str) -> str:
     """What spellings of one word share. Letter case tells short codes apart, such as Aa and AA."""
-    word = unicodedata.normalize("NFKC", word)
+    word = " ".join(unicodedata.normalize("NFKC", word).replace("’", "'").split())
     usual = word in (word.lower(), word.upper(), word.title(), word.capitalize())
-    return (
-        word.casefold().removesuffix(".")
-        if usual and sum(map(str.isalpha, word)) > 2 or (word.lower() == "no")
-        else word
-    )
+    is_word = sum(map(str.isalpha, word)) > 2 or word.lower() == "no"
+    return word.casefold().removesuffix(".") if usual and is_word else word
 
 
 def _match(words: list[str], levels: tuple[str, ...]) -> list[str]:
@@ -57,13 +54,13 @@ def _match(words: list[str], levels: tuple[str, ...]) -> list[str]:
 
 
 def read_categories(
-    text: Arrow, spec: ColumnSpec, mark: str | None, *, trained: bool, merge: bool
+    cells: Cells, spec: ColumnSpec, mark: str | None, *, trained: bool, merge: bool
 ) -> tuple[ColumnSpec, Array, tuple[str, ...]]:
     """The completed spec, each cell's place among the levels or -1, and the sorted levels.
 
     trained: the spec is complete already. merge: rarer spellings of a word join its commonest one.
     """
-    values, places = factorize(text)
+    values, places = factorize(cells)
     words: list[str] = [_plain(word) for word in values.to_pylist()]
     absent = {*MISSING, *map(_plain, spec.missing)}
     others = set(words) - absent

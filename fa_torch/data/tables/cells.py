@@ -1,9 +1,11 @@
 """One column's cells as the source holds them, and what all kinds of column share."""
 
 import datetime
-import numbers
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ NO_VALUE = frozenset(
     {word.lower() for word in MISSING} | {"none", "missing", "-nan", "-", "--", "---", "–", "—", "."}
 )
 MOSTLY = 0.95  # The share of filled cells that decides what a column holds.
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _PADDING = " \t\r\n\0\u00a0\u2009\u200b\u202f\u3000\ufeff"
 
 
@@ -43,9 +46,9 @@ class Distinct:
     counts: Array  # How many cells hold each value; 0 where missing.
 
     @classmethod
-    def of(cls, text: Arrow, missing: Sequence[str]) -> "Distinct":
+    def of(cls, cells: Cells, missing: Sequence[str]) -> "Distinct":
         """Missing is meant as among numbers and dates."""
-        values, places = factorize(text)
+        values, places = factorize(cells)
         absent = pc.is_in(pc.utf8_lower(values), pa.array([*NO_VALUE, *(word.lower() for word in missing)]))
         counts = np.bincount(places, minlength=len(values)) * ~flags(absent)
         return cls(pc.if_else(absent, None, values), places, counts)
@@ -64,12 +67,16 @@ def trim(text: Arrow) -> Arrow:
     return pc.utf8_trim(text, _PADDING)
 
 
-def factorize(text: Arrow) -> tuple[Arrow, Array]:
-    """Distinct cells, trimmed, and each cell's place among them."""
-    encoded = pc.dictionary_encode(text.fill_null(""))
+def factorize(cells: Cells) -> tuple[Arrow, Array]:
+    """Distinct cells as trimmed text, and each cell's place among them."""
+    if not is_number(cells):
+        cells = as_text(cells)
+    elif isinstance(cells, np.ndarray):
+        cells = pa.array(cells)
+    encoded = pc.dictionary_encode(cells, null_encoding="encode")
     if isinstance(encoded, pa.ChunkedArray):
         encoded = encoded.combine_chunks()
-    return trim(encoded.dictionary), encoded.indices.to_numpy()
+    return trim(as_text(encoded.dictionary).fill_null("")), encoded.indices.to_numpy()
 
 
 def flags(booleans: Arrow) -> Array:
@@ -82,7 +89,7 @@ def matches(text: Arrow, pattern: str) -> Array:
 
 
 def is_text(cells: Cells) -> bool:
-    return not isinstance(cells, np.ndarray) and cells.type in (pa.string(), pa.large_string())
+    return not isinstance(cells, np.ndarray) and cells.type in _TEXT
 
 
 def is_number(cells: Cells) -> bool:
@@ -104,12 +111,10 @@ def as_text(cells: Cells) -> Arrow:
         return pc.if_else(whole, cells.cast(pa.int64(), safe=False).cast(pa.string()), text)
     if pa.types.is_timestamp(cells.type):
         return pc.replace_substring_regex(cells.cast(pa.string()), r"( 00:00:00(\.0+)?|\.0+)$", "")
-    if pa.types.is_nested(cells.type) or pa.types.is_duration(cells.type):
-        return pa.array([cell_text(cell) for cell in cells.to_pylist()], pa.string())
-    try:
-        return cells.cast(pa.string())
-    except pa.ArrowException:  # Raw bytes, or a type of some library's own.
-        return pa.array([cell_text(cell) for cell in cells.to_pylist()], pa.string())
+    if not pa.types.is_duration(cells.type):
+        with suppress(pa.ArrowException):  # Lists and raw bytes have no cast.
+            return cells.cast(pa.string())
+    return pa.array([cell_text(cell) for cell in cells.to_pylist()], pa.string())
 
 
 def cell_text(cell: object) -> str:
@@ -122,13 +127,18 @@ def cell_text(cell: object) -> str:
 
 
 def from_objects(cells: Sequence[object], *, keep_text: bool = False) -> Arrow:
-    """A column of Python objects. Numbers stay numbers, out of reach of any decimal mark."""
+    """A column of Python objects. Numbers stay numbers, out of reach of any decimal mark.
+
+    keep_text: a word such as NA among numbers is kept, and so makes the column text.
+    """
+    if set(map(type, cells)) <= {str, type(None)}:
+        return pa.array(cells, pa.string())
     gaps = () if keep_text else MISSING
-    filled = [None if isinstance(cell, str) and cell in gaps else cell for cell in cells]
+    filled: list[Any] = [None if isinstance(cell, str) and cell in gaps else cell for cell in cells]
     types = set(map(type, filled)) - {type(None)}
-    if types and bool not in types and all(issubclass(kind, numbers.Real) for kind in types):
-        try:
-            return pa.array(filled)
-        except (pa.ArrowException, OverflowError):  # Too long for 64 bits, so text keeps the digits.
-            pass
+    if bool not in types and all(issubclass(kind, Real | Decimal) for kind in types):
+        if not all(issubclass(kind, Integral) for kind in types):
+            return pa.array([cell if cell is None else float(cell) for cell in filled], pa.float64())
+        with suppress(pa.ArrowException, OverflowError):  # Beyond 64 bits, text keeps the digits.
+            return pa.array(filled, pa.int64())
     return pa.array([cell_text(cell) for cell in cells], pa.string())

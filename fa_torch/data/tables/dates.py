@@ -1,5 +1,7 @@
 """Dates, with or without a time of day, as days since 1970 in UTC."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,10 +9,14 @@ import pyarrow.compute as pc
 from fa_torch.arrays import Array
 from fa_torch.data.tables.cells import Arrow, Distinct, matches
 
+_MONTH = (
+    "(?i:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?"
+    "|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
+)
 _PARTS = (
     r"^(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? )?(?P<day>\d{1,4}[-/.] ?\d{1,2}[-/.] ?\d{1,4}|\d{4}-\d\d"
-    r"|\d{1,4}(?:st|nd|rd|th|\.)?[- /]?[A-Za-z]{3,9}[.,]?[- /]?\d{2,4}"
-    r"|[A-Za-z]{3,9}\.?[- ](?:\d{1,2}(?:st|nd|rd|th)?,?[- ])\d{2,4}|[A-Za-z]{3,9}\.?[- ]\d{4})"
+    rf"|\d{{1,4}}(?:st|nd|rd|th|\.)?[- /]?{_MONTH}[.,]?[- /]?\d{{2,4}}"
+    rf"|{_MONTH}\.?[- ](?:\d{{1,2}}(?:st|nd|rd|th)?,?[- ]\d{{2,4}}|\d{{4}}))"
     r"(?:(?:T|,? +)(?P<hour>[01]?\d|2[0-3])[:.](?P<minute>[0-5]\d)(?:[:.](?P<second>[0-5]\d(?:\.\d+)?))?"
     r" ?(?P<half>[AaPp][Mm])? ?(?:Z|UTC|GMT)?(?:(?P<sign>[-+])(?P<zone>\d\d):?(?P<zone_minute>\d\d)?)?)?$"
 )
@@ -65,22 +71,29 @@ def readings(values: Arrow) -> dict[str, Array]:
     return {order: np.fmin(plain, _days(rest, formats)) + time for order, formats in _ORDERS.items()}
 
 
-def possible_orders(column: Distinct, days: dict[str, Array]) -> list[str]:
-    """The orders that explain the most cells. Empty if the order makes no difference."""
-    if all(np.array_equal(days["dmy"], other, equal_nan=True) for other in days.values()):
-        return []
-    shares = {order: column.share(~np.isnan(read)) for order, read in days.items()}
-    return [order for order, share in shares.items() if share == max(shares.values())]
+@dataclass(frozen=True)
+class Shown:
+    """What a column's own cells say about the order of day, month and year."""
 
+    orders: list[str]  # Those that explain the most cells. Empty if the order makes no difference.
+    mark: str  # What lies between day and month.
 
-def customary_order(column: Distinct, days: dict[str, Array], orders: list[str]) -> str | None:
-    """The one order that custom leaves among those possible, if it does."""
-    if len(orders) > 1 and column.share(matches(column.values, r"\d\d-\d\d-\d\d\b.*")) == 0:
-        orders = [order for order in orders if order != "ymd"]  # A short year leads only before dashes.
-    if "dmy" in orders and column.share(matches(column.values, r"\d+\..*")) == 1:
-        return "dmy"  # No country puts the month first between points.
-    agree = all(np.array_equal(days[orders[0]], days[order], equal_nan=True) for order in orders)
-    return orders[0] if agree else None
+    @classmethod
+    def by(cls, column: Distinct, days: dict[str, Array]) -> "Shown":
+        if all(np.array_equal(days["dmy"], other, equal_nan=True) for other in days.values()):
+            return cls([], "")
+        shares = {order: column.share(~np.isnan(read)) for order, read in days.items()}
+        mark = max("/-.", key=lambda mark: column.share(matches(column.values, rf"\d\d?[{mark}].*")))
+        return cls([order for order, share in shares.items() if share == max(shares.values())], mark)
+
+    def settle(self, known: str | None, known_mark: str) -> list[str]:
+        """The orders that are left by what is known, or else by custom."""
+        if known in self.orders and known_mark in ("", self.mark):
+            return [known]
+        if self.mark == "." and "dmy" in self.orders:
+            return ["dmy"]  # The month does not come first between points.
+        # A short year leads only before dashes.
+        return [order for order in self.orders if order != "ymd" or self.mark == "-"] or self.orders
 
 
 def from_numbers(values: Array) -> Array:

@@ -2,9 +2,11 @@
 
 import csv
 import io
+import mmap
 import re
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
@@ -15,15 +17,22 @@ from fa_torch.arrays import Array
 from fa_torch.data.tables.body import assemble, filled_rows
 from fa_torch.data.tables.cells import Arrow
 from fa_torch.data.tables.layout import HEAD_ROWS, Layout, Reading, Record, find_layout, span
-from fa_torch.data.tables.table import Table
+from fa_torch.data.tables.table import ONE_COLUMN, Table
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _SEPARATORS = {",": ",", ";": ";", "tab": "\t", "|": "|", "space": " "}
 _HEAD_CHARACTERS = 2_000_000
+_PIECE_BYTES = 2**21  # Small enough to be parsed within the cache.
+_LONGEST_CELL = 2**27
+_NOT_TEXT = "this is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8."
 _FENCE = re.compile(r"```\w*\s*|\x1a\s*")  # Around text that was pasted; the end mark of old systems.
 
 
-def read_delimited(data: bytes, reading: Reading) -> Table:
+Bytes = bytes | mmap.mmap
+
+
+def read_delimited(data: Bytes, reading: Reading) -> Table:
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     data = _utf8(data, reading)
     lines: list[str] = []
     options, size = reading.options, 0
@@ -31,6 +40,8 @@ def read_delimited(data: bytes, reading: Reading) -> Table:
         lines.append(line)
         if (size := size + len(line)) > _HEAD_CHARACTERS and len(lines) > 3 + (options.header_row or 0):
             break
+    if lines and lines[0].count("\0") > len(lines[0]) / 4:
+        raise reading.error(_NOT_TEXT)
     separator = _separator(lines, reading)
     head = list(islice(_records(data, separator, reading), len(lines)))
     layout = find_layout(head, reading)
@@ -41,20 +52,20 @@ def read_delimited(data: bytes, reading: Reading) -> Table:
     return assemble(layout, columns, rows, reading, separator)
 
 
-def _utf8(data: bytes, reading: Reading) -> bytes:
-    if data.isascii():
-        return data
+def _utf8(data: Bytes, reading: Reading) -> Bytes:
+    if np.frombuffer(data, np.uint8).max(initial=0) < 128:
+        return data  # ASCII has nothing to decode.
     from charset_normalizer import from_bytes
 
-    # A table is no prose, so the library's measure of mess is not let overrule valid UTF-8.
-    found = from_bytes(data, cp_isolation=_ENCODINGS, threshold=np.inf, preemptive_behaviour=False)
+    # A table is no prose, so the library's measure of mess must not overrule valid UTF-8.
+    found = from_bytes(data[:], cp_isolation=_ENCODINGS, threshold=np.inf, preemptive_behaviour=False)
     if not found:
-        raise reading.error("this is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
+        raise reading.error(_NOT_TEXT)
     return min(found, key=lambda match: _ENCODINGS.index(match.encoding)).output()
 
 
-def _lines(data: bytes) -> Iterator[str]:
-    return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8", newline="")
+def _lines(data: Bytes) -> Iterator[str]:
+    return io.TextIOWrapper(pa.BufferReader(data), encoding="utf-8", newline="")
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -73,44 +84,63 @@ def _separator(lines: list[str], reading: Reading) -> str:
         return declared[1]
     filled = [line for line in lines if line.strip() and not _FENCE.fullmatch(line)]
     choices = list(dict.fromkeys([given or ",", *_SEPARATORS.values()]))
+    return (
+        _by_names(filled, choices, reading) or _by_width(filled, choices, reading) or _sniff(filled, reading)
+    )
 
-    # Known names, or their number, settle it even for a single row or column.
-    if reading.wanted:
-        named = {
-            each: max((reading.named(_split(line, each)) for line in filled[:30]), default=0)
-            for each in choices
-        }
-        choices = [each for each in choices if named[each] == max(named.values())]
-        if max(named.values()):
-            whole = len(reading.wanted) == 1 and any(reading.named([line]) for line in filled[:30])
-            return "\x1f" if whole else choices[0]
+
+def _by_names(lines: list[str], choices: list[str], reading: Reading) -> str | None:
+    """The separator that brings out a model's columns, which works for a single row or column too."""
+    if not (wanted := reading.wanted):
+        return None
+    best, most = None, 0
+    for line in lines:
+        for separator in ONE_COLUMN, *choices:
+            if (count := reading.named(_split(line, separator))) > most:
+                best, most = separator, count
+        if most == len(wanted):
+            break
+    return best if 2 * most > len(wanted) or (best != ONE_COLUMN and not reading.options.columns) else None
+
+
+def _by_width(lines: list[str], choices: list[str], reading: Reading) -> str | None:
+    """The one separator that gives a file without a header as many cells as there are names."""
+
+    def fits(separator: str, names: list[str]) -> bool:
+        rows = (_split(line, separator) for line in lines[-20:-1] or lines)
+        return all(span(cells) <= len(names) <= len(cells) for cells in rows)
+
+    for spec in (reading.specs or ())[:1]:  # Under decimal commas, 1,5 is one cell.
+        if (
+            spec.decimal == ","
+            and spec.separator
+            and any(fits(spec.separator, n) for n in reading.headerless())
+        ):
+            return spec.separator
     for names in reading.headerless():
-        fitting = [
-            each
-            for each in choices
-            if all(
-                span(row := _split(line, each)) <= len(names) <= len(row)
-                for line in filled[-20:][:-1] or filled
-            )
-        ]
-        if len(fitting) == 1 or (fitting and len(names) == 1):
+        fitting = [separator for separator in choices if fits(separator, names)]
+        if fitting and len(names) == 1:
+            return ONE_COLUMN
+        if len(fitting) == 1 or fitting == ["\t", " "]:
             return fitting[0]
+    return None
 
+
+def _sniff(lines: list[str], reading: Reading) -> str:
     from clevercsv import Detector
 
-    # Titles come first, and the last line may be a note, so the lines between them are the best sample.
-    sample = [re.sub(" +", " ", line[:1000].strip(" \r\n")) for line in filled[-40:]]
-    dialect = Detector().detect("\n".join(sample), delimiters=choices) if sample else None
+    sample = [re.sub("[ \0]+", " ", line[:2000].strip(" \r\n")) for line in lines[:40]]
+    dialect = Detector().detect("\n".join(sample), delimiters=list(_SEPARATORS.values())) if sample else None
+    if dialect is None and sample:
+        raise reading.error(f"its separator is unclear. Set {reading.section}.separator.")
     found: str = dialect.delimiter if dialect else ""
     spaced = sum(bool(re.match(r"([-+.\deE]+ ){2}[-+.\deE]*\.", line)) for line in sample)
     if found == "\t" and 2 * spaced > len(sample):
         return " "  # Numbers lined up with both spaces and tabs.
-    if dialect is None and sample:
-        raise reading.error(f"its separator is unclear. Set {reading.section}.separator.")
     return found or ","
 
 
-def _records(data: bytes, separator: str, reading: Reading) -> Iterator[Record]:
+def _records(data: Bytes, separator: str, reading: Reading) -> Iterator[Record]:
     """Every row with its first line's number. An empty line has no cells."""
     taken: list[str] = []
 
@@ -134,29 +164,24 @@ def _records(data: bytes, separator: str, reading: Reading) -> Iterator[Record]:
             row += len(taken)
             taken.clear()
     except csv.Error:
-        raise reading.error("a quote opens here and is not closed, or a cell is far too long.", row) from None
+        raise reading.error("a quote opens here and is not closed.", row) from None
 
 
-def _in_bulk(
-    data: bytes, separator: str, layout: Layout, width: int, reading: Reading
-) -> tuple[list[Arrow], Array] | None:
-    """What `_row_by_row` gives, but many times faster. None unless each line is one row of this width."""
+def _piece(text: bytes, separator: str, width: int) -> Arrow | None:
+    """Some whole lines as a table, or None unless each is one row of this width."""
     from pyarrow import csv as arrow_csv
 
-    quoted = b'"' in data
-    if width == 1 or (quoted and f'{separator} "'.encode() in data):
+    quoted = b'"' in text
+    if quoted and b' "' in text and re.search(rb'[\n\r%b] +"' % separator.encode(), b"\n" + text):
         return None
-    if separator == " " and (
-        b"\t" in data or b"  " in data or b"\n " in data or b" \n" in data or b" \r" in data
-    ):
+    if separator == " " and any(gap in b"\n" + text for gap in (b"\t", b"  ", b"\n ", b" \n", b" \r")):
         return None
-    start = sum(len(line.encode()) for line in islice(_lines(data), layout.first_row - 1))
     names = [str(at) for at in range(width)]
     try:
         table = arrow_csv.read_csv(
-            pa.BufferReader(pa.py_buffer(data)[start:]),
-            arrow_csv.ReadOptions(column_names=names, block_size=min(max(2**22, width << 14), 2**28)),
-            arrow_csv.ParseOptions(delimiter=separator, newlines_in_values=quoted, ignore_empty_lines=False),
+            pa.BufferReader(text),
+            arrow_csv.ReadOptions(column_names=names, block_size=len(text) + 1, use_threads=False),
+            arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
             arrow_csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()),
                 null_values=[""],
@@ -164,13 +189,28 @@ def _in_bulk(
                 check_utf8=False,
             ),
         )
-    except pa.ArrowInvalid:
+    except (pa.ArrowInvalid, OverflowError):
         return None
-    columns, n_rows = table.columns, table.num_rows
-    if quoted and n_rows != data.count(b"\n", start) + (not data.endswith(b"\n")):
+    open_quote = (table.column(width - 1)[-1].as_py() or "").endswith(("\n", "\r"))
+    return None if quoted and (open_quote or len(table) != len(text.splitlines())) else table
+
+
+def _in_bulk(
+    data: Bytes, separator: str, layout: Layout, width: int, reading: Reading
+) -> tuple[list[Arrow], Array] | None:
+    """What `_row_by_row` gives, but many times faster. None for a file that is not regular."""
+    cuts = [sum(len(line.encode()) for line in islice(_lines(data), layout.first_row - 1))]
+    end = len(data) - len(data[-1000:]) + len(data[-1000:].rstrip(b"\r\n"))
+    while cuts[-1] < end:
+        cuts.append(data.find(b"\n", cuts[-1] + max(_PIECE_BYTES, width << 13), end) + 1 or end)
+    if width == 1 or len(cuts) == 1:
         return None
-    if quoted and b"\r" in data and data.count(b"\r", start) != data.count(b"\r\n", start):
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        pieces = list(pool.map(lambda a, b: _piece(data[a:b], separator, width), cuts, cuts[1:]))
+    if any(piece is None for piece in pieces):
         return None
+    columns = pa.concat_tables(pieces).columns
+    n_rows = len(columns[0])
     if filled_rows(columns[len(layout.names) :], n_rows).any():
         return None
     if reading.wanted is not None and not filled_rows(columns, n_rows).all():
@@ -179,12 +219,12 @@ def _in_bulk(
 
 
 def _row_by_row(
-    data: bytes, separator: str, layout: Layout, head: list[Record], reading: Reading
+    data: Bytes, separator: str, layout: Layout, head: list[Record], reading: Reading
 ) -> tuple[list[Arrow], Array]:
     named = len(layout.names)
     header = [cells for row, cells in head if row < layout.first_row and cells]
     width = named if reading.options.columns or not header else max(named, len(header[-1]))
-    skipped = set(reading.options.skip_rows if reading.wanted is None else ())
+    skipped = set(reading.skipped)
     blocks, rows = [], []
     flat: list[str] = []
     last_filled = 0
@@ -203,7 +243,7 @@ def _row_by_row(
         else:
             flat += cells
         rows.append(row)
-        last_filled = len(rows) if cells else last_filled
+        last_filled = len(rows) if cells or len(rows) == 1 else last_filled
         if len(flat) > 2**20:
             blocks.append(pa.array(flat, pa.string()))
             flat = []

@@ -5,10 +5,12 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 from fa_torch import limits
 from fa_torch.config.table import TableConfig
+from fa_torch.data.columns import ColumnSpec
 from fa_torch.data.tables.cells import NO_VALUE
 from fa_torch.data.tables.table import loose, targets
 from fa_torch.errors import UserError
@@ -25,7 +27,16 @@ class Reading:
     source: str
     options: TableConfig
     section: str
-    wanted: tuple[str, ...] | None = None  # For prediction: the columns that the model needs.
+    specs: tuple[ColumnSpec, ...] | None = None  # For prediction: the columns that the model needs.
+
+    @cached_property
+    def wanted(self) -> set[str] | None:
+        return None if self.specs is None else {loose(spec.name) for spec in self.specs}
+
+    @property
+    def skipped(self) -> list[int]:
+        """Row numbers belong to the file that was trained on."""
+        return self.options.skip_rows if self.specs is None else []
 
     def error(self, problem: str, row: int | None = None) -> UserError:
         return UserError(f"{self.source}{f', row {row}' if row else ''}: {problem}")
@@ -36,15 +47,15 @@ class Reading:
 
     def named(self, cells: Sequence[str]) -> int:
         """How many of the wanted columns a row names."""
-        return len({loose(clean_name(cell)) for cell in cells} & set(map(loose, self.wanted or ())))
+        return len({loose(clean_name(cell)) for cell in cells} & (self.wanted or set()))
 
     def headerless(self) -> list[list[str]]:
         """The lists of names that a file without a header may stand for, the likeliest first."""
         if not (columns := self.options.columns):
             return []
-        if self.wanted is None:
+        if self.specs is None:
             return [columns]
-        target, wanted = targets(self.options), set(self.wanted)
+        target, wanted = targets(self.options), {spec.name for spec in self.specs}
         return [columns, [c for c in columns if c not in target], [c for c in columns if c in wanted]]
 
 
@@ -75,16 +86,20 @@ def _is_word(cell: str, reading: Reading) -> bool:
 def _over_values(cells: list[str], below: list[Record], reading: Reading) -> tuple[list[str], list[str]]:
     """The words and the values that a row has above columns of numbers or dates."""
     words, values = [], []
-    for at, cell in enumerate(cells):
+    for at in [*range(len(cells))[:-200][:200], *range(len(cells))[-200:]]:
         column = [row[at] for _, row in below[:20] if at < len(row) and row[at].lower() not in NO_VALUE]
-        if 3 * sum(not _is_word(other, reading) for other in column) > 2 * len(column) - (len(column) == 3):
-            if _is_word(cell, reading):
-                words.append(cell)
-            elif _VALUE.fullmatch(cell):
-                values.append(cell)
-        if len(words) + len(values) >= 500 and words:
-            break
+        if 3 * sum(not _is_word(other, reading) for other in column) >= 2 * len(column) > 0:
+            if _is_word(cells[at], reading):
+                words.append(cells[at])
+            elif _VALUE.fullmatch(cells[at]):
+                values.append(cells[at])
     return words, values
+
+
+def _only_words(rows: list[Record], reading: Reading) -> list[str]:
+    """The words that the first row has above numbers, unless it has a number there too."""
+    words, values = _over_values(rows[0][1], rows[1:], reading) if rows else ([], [])
+    return [] if values else words
 
 
 def _is_header(cells: list[str], below: list[Record], reading: Reading) -> bool:
@@ -108,14 +123,12 @@ def _start(rows: list[Record], reading: Reading) -> int:
     usual = Counter(len(_filled(cells)) for _, cells in body).most_common(1)[0][0]
     start = next(at for at, (_, cells) in enumerate(rows) if 2 * len(_filled(cells)) > usual)
     for at in range(start + 1, min(len(rows) - 1, start + 20)):
-        cells, names = rows[at][1], set(rows[at][1]) - {""}
+        names = set(rows[at][1]) - {""}
         above = [set(row) - {""} for _, row in rows[start:at]]
         fuller = len(names) > max(map(len, above))
         apart = rows[at][0] > rows[at - 1][0] + 1 and len(names) >= len(used) and at > start + 1
-        if fuller or apart:
-            words, values = _over_values(cells, rows[at + 1 :], reading)
-            if words and not values:
-                return at
+        if (fuller or apart) and _only_words(rows[at:], reading):
+            return at
     return start
 
 
@@ -125,76 +138,101 @@ def find_layout(head: list[Record], reading: Reading) -> Layout:
     reading.check_width(max((len(cells) for _, cells in head), default=0))
     stripped = [(row, [cell.strip() for cell in cells]) for row, cells in head]
     rows = [(row, cells) for row, cells in stripped if any(cells)]
-    if not rows:
+    if not (rows := [(row, cells) for row, cells in rows if row not in reading.skipped]):
         raise reading.error("the file is empty.")
     if reading.wanted is not None:
         return _find_wanted(rows, reading)
 
-    rows = [(row, cells) for row, cells in rows if row not in options.skip_rows] or rows
     if options.header_row:
         start = next((at for at, (row, _) in enumerate(rows) if row == options.header_row), -1)
         if start < 0:
             raise reading.error(f"{section}.header_row is {options.header_row}, but that row is empty.")
     else:
-        start = _start(rows, reading)
+        start = _first_data(rows, reading) if options.columns else _start(rows, reading)
     (row, cells), below = rows[start], rows[start + 1 :]
     notes = [f"Left out {start} row{'s' * (start > 1)} above the table."] if start else []
 
-    if options.columns:
-        if not span(cells) <= len(options.columns) <= len(cells):
+    if names := options.columns:
+        if not span(cells) <= len(names) <= len(cells):
             raise reading.error(
-                f"it has {span(cells)} cells, but {section}.columns has {len(options.columns)} names.", row
+                f"it has {span(cells)} cells, but {section}.columns has {len(names)} names.", row
             )
-        words, values = _over_values(cells, below, reading)
-        same = list(map(loose, cells[: span(cells)])) == list(map(loose, options.columns))
-        if options.header_row or same or (len(words) > 1 and not values):
-            return Layout(options.columns, row + 1, [*notes, f"{section}.columns replaces row {row}."])
-        # Only titles are left out: without a header, a sparse first row is data.
-        first = next(number for number, other in rows if number == row or len(_filled(other[1:])) > 0)
-        first = next((n for n, other in rows[:start] if not _is_word(other[0], reading)), first)
-        return Layout(options.columns, min(first, row), notes if first >= row else [])
+        same = list(map(loose, cells[: span(cells)])) == list(map(loose, names))
+        if options.header_row or same or len(_only_words(rows[start:], reading)) > 1:
+            return Layout(names, row + 1, [*notes, f"{section}.columns replaces the names in row {row}."])
+        return Layout(names, row, notes)
 
     if not options.header_row and not _is_header(cells, below, reading):
         raise reading.error(
-            f"this looks like data ({', '.join(cells[:3])[:60]}, ...), not like column names. For a file without "
-            f"a header, list the names under {section}.columns; or else set {section}.header_row: {row}.",
+            f"this looks like data ({', '.join(cells[:3])[:60]}, ...), not like column names. For a file "
+            f"without a header, list the names under {section}.columns; else set {section}.header_row: {row}.",
             row,
         )
-    if units := _units(below, reading):
+    if _is_units(below, reading):
+        row = below[0][0]
+        notes.append(f"Left out row {row}, which holds units.")
+    elif len(words := _only_words(below, reading)) > 1 and len(below) > 3:
+        second = below[0][0]
         raise reading.error(
-            f"it has words ({', '.join(units[:3])}) where the rows below have numbers. If they are units, set "
-            f"{section}.skip_rows: [{below[0][0]}]; if they are the names, {section}.header_row: {below[0][0]}.",
-            below[0][0],
+            f"it has words ({', '.join(words[:3])}) where the rows below have numbers. If it is no data, set "
+            f"{section}.skip_rows: [{second}]; if it holds the names, {section}.header_row: {second}.",
+            second,
         )
-    return Layout([clean_name(cell) for cell in cells[: span(cells)]], row + 1, notes)
+    return Layout(_names(cells, below), row + 1, notes)
 
 
-def _units(below: list[Record], reading: Reading) -> list[str]:
-    """The words of a second header row, if the first row below the names is one."""
-    words, values = _over_values(below[0][1], below[1:], reading) if len(below) > 1 else ([], [])
-    return words if len(words) > 1 and not values else []
+def _names(cells: list[str], below: list[Record]) -> list[str]:
+    if cells[0] == "#" and below and len(cells) > len(below[0][1]):
+        cells = cells[1:]  # A header that was written as a comment.
+    return [clean_name(cell) for cell in cells[: span(cells)]]
+
+
+def _first_data(rows: list[Record], reading: Reading) -> int:
+    """Without a header, a row of the table's width is data however sparse, unless it is a lone title."""
+    start = _start(rows, reading)
+    for at, (_, cells) in enumerate(rows[:start]):
+        if len(cells) == len(rows[start][1]) and (span(cells) > 1 or not _is_word(cells[0], reading)):
+            return at
+    return start
+
+
+def _is_units(rows: list[Record], reading: Reading) -> bool:
+    """Whether the first row has nothing but short words and dashes, and the words only above numbers."""
+    if len(rows) < 3:
+        return False
+    filled = [cell for cell in rows[0][1] if cell]
+    words = [cell for cell in filled if cell != "-"]
+    over_numbers = _only_words(rows, reading)
+    bracketed = all(cell[0] + cell[-1] in ("()", "[]") for cell in words)
+    short = len(over_numbers) == len(words) and all(len(word) <= 12 for word in words)
+    return len(filled) > 1 and (short or (bracketed and bool(over_numbers)))
 
 
 def _find_wanted(rows: list[Record], reading: Reading) -> Layout:
     """For prediction: the header is the row that names the model's columns."""
-    found = [reading.named(cells) for _, cells in rows[:30]]
-    start, choices = found.index(max(found)), reading.headerless()
-    if choices and 2 * max(found) <= len(reading.wanted or ()):
-        start = _start(rows, reading) if len(rows[0][1]) < min(map(len, choices)) else 0
-        row, cells = rows[start]
-        widest = max(span(other) for _, other in rows[start:])
-        fitting = [names for names in choices if len(names) == len(cells)]
-        fitting += [names for names in choices if widest <= len(names) <= len(cells)]
-        if not fitting:
-            raise reading.error(
-                f"it has {len(cells)} cells and no header, but the model was trained on the {len(choices[0])} "
-                f"columns of {reading.section}.columns. Give those, with or without the target, or add a header.",
-                row,
+    found = [reading.named(cells) for _, cells in rows]
+    start = found.index(max(found)) if any(found) else _start(rows, reading)
+    named = 2 * max(found) > len(reading.wanted or ()) or (any(found) and _only_words(rows[start:], reading))
+    if named or not (choices := reading.headerless()):
+        (row, cells), below = rows[start], rows[start + 1 :]
+        skips = len(_only_words(below, reading)) > (1 if reading.options.skip_rows else 0)
+        if skips and (reading.options.skip_rows or _is_units(below, reading)):
+            return Layout(
+                _names(cells, below), below[0][0] + 1, [f"Left out row {below[0][0]}: it is no data."]
             )
-        words, values = _over_values(cells, rows[start + 1 :], reading)
-        return Layout(fitting[0], row + (len(words) > 1 and not values), [])
-    start = start if max(found) else _start(rows, reading)
-    (row, cells), below = rows[start], rows[start + 1 :]
-    if reading.options.skip_rows and _units(below, reading):
-        row = below[0][0]
-    return Layout([clean_name(cell) for cell in cells[: span(cells)]], row + 1, [])
+        return Layout(_names(cells, below), row + 1, [])
+
+    start = _first_data(rows, reading)
+    row, cells = rows[start]
+    widest = max(span(other) for _, other in rows[start:])
+    fitting = [names for names in choices if len(names) == len(cells)]
+    fitting += [names for names in choices if widest <= len(names) <= len(cells)]
+    if not fitting:
+        raise reading.error(
+            f"it has {len(cells)} cells and no header, but the model was trained on the {len(choices[0])} "
+            f"columns of {reading.section}.columns. Give those, with or without the target, or add a header.",
+            row,
+        )
+    if len(_only_words(rows[start:], reading)) > 1:
+        return Layout(fitting[0], row + 1, [f"{reading.section}.columns replaces the names in row {row}."])
+    return Layout(fitting[0], row if start else 1, [])

@@ -1,6 +1,7 @@
 """Numbers as people write them: either decimal mark, thousands, a currency or a unit."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fa_torch.arrays import Array
-from fa_torch.data.tables.cells import MISSING, Arrow, flags, matches, trim
+from fa_torch.data.tables.cells import MISSING, Arrow, matches, trim
 
 CURRENCY = r"(?:US|R|A|C)?\p{Sc}"
 _SHORT_UNITS = "[mck]?m[23]?|[mk]?g|m?l|lbs?|oz|ft|kWh?|°[CF]?"
@@ -36,7 +37,9 @@ def split_unit(text: Arrow) -> tuple[Arrow, Arrow]:
     for pattern, plain in ("[−–]", "-"), ("’", "'"), (r"^\(([^-+]+)\)$|^([^-+]+)-$", r"-\1\2"):
         text = pc.replace_substring_regex(text, pattern, plain)
     sign, before, digits, after = pc.extract_regex(text, _PARTS).flatten()
-    return pc.binary_join_element_wise(sign, digits, ""), trim(pc.binary_join_element_wise(before, after, ""))
+    unit = trim(pc.binary_join_element_wise(before, after, ""))
+    singular = pc.replace_substring_regex(unit, r"(\pL\pL)s$", r"\1")
+    return pc.binary_join_element_wise(sign, digits, ""), singular
 
 
 def fits(digits: Arrow) -> dict[str, Array]:
@@ -58,19 +61,34 @@ def parse(digits: Arrow, mark: str) -> Array:
     return np.array(pc.replace_substring(plain, ",", ".").cast(pa.float64()).to_numpy(zero_copy_only=False))
 
 
-def parse_plain(text: Arrow, mark: str) -> Arrow | None:
-    """The quick way, for a column of bare numbers and gaps. None if it holds anything else."""
+def parse_plain(text: Arrow, mark: str | None) -> tuple[Arrow, Arrow] | None:
+    """The quick way: values and trimmed text of bare numbers and gaps. None if there is anything else."""
+    if mark != "." and pc.any(pc.match_substring(text, ".")).as_py():
+        return None
     if mark == ",":
-        if flags(pc.match_substring(text, ".")).any():
-            return None
         text = pc.replace_substring(text, ",", ".")
     for tidy in (lambda cells: cells), _without_gaps:
-        try:
+        with suppress(pa.ArrowInvalid):
             tidy(text[:64]).cast(pa.float64())  # A cast that fails still visits every cell.
-            return tidy(text).cast(pa.float64())
-        except pa.ArrowInvalid:
-            continue
+            plain = tidy(text)
+            return plain.cast(pa.float64()), plain
     return None
+
+
+def are_codes(text: Arrow) -> bool:
+    """Whether trimmed cells are whole numbers, some with leading zeros."""
+    if any("." in cell or "," in cell for cell in text[:16].drop_null().to_pylist()):
+        return False
+    padded = text.filter(pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1)))
+    return bool(matches(padded, r"0\d+").any() and not matches(text, r".*[.,].*").any())
+
+
+def look_grouped(text: Arrow) -> Array:
+    """Cells such as 1,360 beside 955, in a column that never has one or two digits after a comma."""
+    short = matches(text[:1000], r"\d{3}")
+    if not short.any() or not matches(text[:1000].drop_null(), rf"-?\d{{0,3}}|{AMBIGUOUS}").all():
+        return np.zeros(0, dtype=bool)
+    return matches(text[:1000], r"-?\d+,\d\d0")
 
 
 def _without_gaps(text: Arrow) -> Arrow:

@@ -1,5 +1,6 @@
 """Open a table, whatever holds it."""
 
+import mmap
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_MAPPED_BYTES = 2**24  # A larger file is parsed where it lies, without a copy.
 _PACKED = (b"\x1f\x8b", b"BZh9", b"\xfd7zX", b"\x28\xb5\x2f\xfd")
 
 
@@ -35,14 +37,14 @@ def read_for_prediction(
     section: str = "data",
 ) -> Table:
     """Open a new table for a model that was trained on these columns with these options."""
-    table = _open(source, options or TableConfig(), section, tuple(spec.name for spec in specs))
+    table = _open(source, options or TableConfig(), section, tuple(specs))
     table.match([spec.name for spec in specs])
     return table
 
 
-def _open(source: object, options: TableConfig, section: str, wanted: tuple[str, ...] | None) -> Table:
+def _open(source: object, options: TableConfig, section: str, specs: tuple[ColumnSpec, ...] | None) -> Table:
     if isinstance(source, str | os.PathLike):
-        reading = Reading(str(source), options, section, wanted)
+        reading = Reading(str(source), options, section, specs)
         table = _open_file(Path(source).expanduser(), reading)
         if not len(table):
             raise reading.error("it has column names but no rows of data.")
@@ -51,7 +53,7 @@ def _open(source: object, options: TableConfig, section: str, wanted: tuple[str,
 
     if not isinstance(source, pd.DataFrame):
         raise UserError(f"A table is a path or a pandas DataFrame, not a {type(source).__name__}.")
-    return read_frame(source, Reading("the DataFrame", options, section, wanted))
+    return read_frame(source, Reading("the DataFrame", options, section, specs))
 
 
 def _open_file(path: Path, reading: Reading) -> Table:
@@ -65,8 +67,9 @@ def _open_file(path: Path, reading: Reading) -> Table:
                 return read_workbook(path, reading)
             if data.startswith(_PACKED):
                 raise reading.error("the file is compressed. Unpack it first.")
-            data = path.read_bytes() if handle.seekable() else data + handle.read()
+            large = os.fstat(handle.fileno()).st_size > _MAPPED_BYTES
+            text = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) if large else data + handle.read()
     except OSError as error:
         hint = " Download it first: addresses are not fetched." if "://" in reading.source else ""
         raise reading.error(f"cannot be read: {error.strerror or error}.{hint}") from None
-    return read_delimited(data, reading)
+    return read_delimited(text, reading)

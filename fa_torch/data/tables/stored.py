@@ -1,5 +1,7 @@
 """Sources whose cells have types of their own: DataFrames, Parquet files and workbooks."""
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -59,15 +61,19 @@ def read_parquet(path: Path, reading: Reading) -> Table:
     from pyarrow import parquet
 
     try:
-        with pa.OSFile(str(path)) as handle:
+        with pa.memory_map(str(path)) as handle:
             file = parquet.ParquetFile(handle, pre_buffer=False)
             reading.check_width(file.metadata.num_columns)
             table = file.read()
     except (pa.ArrowException, OSError) as error:
         raise reading.error(f"this Parquet file cannot be read ({error}).") from None
-    saved = (table.schema.pandas_metadata or {}).get("index_columns", [])
-    index = [name for name in saved if isinstance(name, str)]
-    table = table.drop_columns([name for name in index if name.startswith("__index_level_")])
+    # The rest of pandas' record describes every column, and takes long to decode.
+    saved = re.search(rb'"index_columns": *\[("[^]]*")\]', (table.schema.metadata or {}).get(b"pandas", b""))
+    index = json.loads(b"[%b]" % saved[1]) if saved else []
+    if unnamed := [
+        name for name in index if name.startswith("__index_level_") and name in table.column_names
+    ]:
+        table = table.drop_columns(unnamed)
     return _table(table.column_names, table.columns, table.num_rows, reading, index)
 
 
@@ -123,7 +129,7 @@ def read_workbook(path: Path, reading: Reading) -> Table:
         raise reading.error("the workbook has no visible sheet.")
     grid = grids[_choose_sheet(grids, reading)]
     layout = find_layout(_head(grid, reading), reading)
-    skipped = set(reading.options.skip_rows if reading.wanted is None else ())
+    skipped = set(reading.skipped)
     rows = [row for row in range(layout.first_row, len(grid) + 1) if row not in skipped]
     columns = [from_objects([grid[row - 1][at] for row in rows]) for at in range(len(grid[0]))]
     return assemble(layout, columns, np.array(rows, dtype=np.int64), reading)

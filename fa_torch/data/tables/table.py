@@ -1,10 +1,12 @@
 """A table whose cells are as the source holds them, until columns are asked for."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import unicodedata
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import accumulate, islice
 
 import numpy as np
 import pyarrow as pa
@@ -15,16 +17,17 @@ from fa_torch.config.table import TableConfig
 from fa_torch.data.columns import Columns, ColumnSpec
 from fa_torch.data.tables import numbers
 from fa_torch.data.tables.cells import CellError, Cells, as_text, is_text, trim
-from fa_torch.data.tables.kinds import Kind, Request, read_column, store
+from fa_torch.data.tables.kinds import Kind, Request, Whole, read_column, store
 from fa_torch.errors import UserError, suggest
 
+ONE_COLUMN = "\x1f"  # The separator of a file that needs none.
 _THREADED_ROWS = 20_000
 _MARKS = {"point": ".", "comma": ","}
 
 
 def loose(name: str) -> str:
     """What `Sale Price` and `sale_price` share."""
-    return re.sub(r"[\s_]+", "", name).casefold()
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 @dataclass(eq=False, repr=False)
@@ -38,6 +41,7 @@ class Table:
     separator: str | None = None  # Of a text file.
     index: frozenset[str] = frozenset()  # Columns that are a saved index, and so no inputs.
     notes: list[str] = field(default_factory=list)  # What reading left out, in sentences for the user.
+    unnamed: frozenset[str] = frozenset()  # Columns whose names were made up.
     whole: "Table | None" = None  # The table that this one is a chunk of.
 
     def __len__(self) -> int:
@@ -68,6 +72,7 @@ class Table:
                 ColumnSpec(name, forced.get(name, "number"), *shared),
                 forced=name in forced,
                 merge=name not in options.types,
+                guessed=not given,
             )
             for name in names
         ]
@@ -81,7 +86,7 @@ class Table:
         return replace(self._read(*table._plans[specs]), specs=specs)
 
     def chunks(self, n_rows: int) -> Iterator["Table"]:
-        for start in range(0, len(self), n_rows):
+        for start in range(0, max(len(self), 1), n_rows):
             part = slice(start, start + n_rows)
             cells = [column[part] for column in self.cells]
             yield replace(self, cells=cells, rows=self.rows[part], whole=self.whole or self)
@@ -99,28 +104,27 @@ class Table:
         requests = []
         for at, spec in zip(places, specs, strict=True):
             if is_text(self.cells[at]):
-                mark = shown or (spec.decimal if spec.separator == self.separator else None)
-                spec = replace(spec, decimal=mark or self._foreign_mark(at, spec))
-            whole = partial(self.cells.__getitem__, at)
-            requests.append(Request(spec, forced=True, trained=True, whole=whole))
+                spec = replace(spec, decimal=shown or self._trusted_mark(self.cells[at], spec))
+            whole = Whole(self.cells[at], spec.missing)
+            requests.append(Request(spec, forced=True, guessed=not self.options.decimal, whole=whole))
         return places, requests
 
-    def _foreign_mark(self, place: int, spec: ColumnSpec) -> str | None:
-        """In another kind of file than training's, its mark may be a decimal mark but not a thousands mark."""
-        other = "," if spec.decimal == "." else "."
-        if self.separator == "," or spec.decimal is None:
+    def _trusted_mark(self, cells: Cells, spec: ColumnSpec) -> str | None:
+        """How far training's decimal mark holds for a table that shows none."""
+        if self.separator in (spec.separator, ONE_COLUMN) and spec.decimal:
+            return spec.decimal
+        if self._usual_mark or spec.decimal is None or (self.separator, spec.decimal) == (";", "."):
             return self._usual_mark
-        return None if pc.any(pc.match_substring(self.cells[place], other)).as_py() else spec.decimal
+        other = "," if spec.decimal == "." else "."  # In another kind of file, it need not mark thousands.
+        return None if pc.any(pc.match_substring(as_text(cells), other)).as_py() else spec.decimal
 
     @property
     def _usual_mark(self) -> str | None:
-        return "." if self.separator == "," else None
+        return "." if self.separator in (",", " ") else None
 
     def _shown_mark(self, places: Iterable[int]) -> str | None:
         """The decimal mark that the first rows of these columns prove."""
-        if self.separator is None and not any(map(is_text, self.cells)):
-            return None
-        text = [self.cells[at] for at in places if is_text(self.cells[at])][:200]
+        text = list(islice(filter(is_text, map(self.cells.__getitem__, places)), 200))
         sample = [as_text(column[: 5000 // len(text)]) for column in text]
         chunks = [chunk for column in sample for chunk in getattr(column, "chunks", [column])]
         if not chunks:
@@ -134,10 +138,12 @@ class Table:
             places.setdefault(name, []).append(at)
         return places
 
-    def _lacks(self, name: str, taken: Iterable[str] = ()) -> str:
-        others = [other for other in self.names if other not in set(taken)] if taken else self.names
+    def _lacks(self, name: str, taken: Container[str] = ()) -> str:
+        others = [other for other in self.names if other not in taken]
         alike = [other for other in others if loose(other) == loose(name)]
         hint = f"Did you mean {alike[0]}?" if alike else suggest(name, others) if others else ""
+        if self.separator and len(self.names) == 1 and name in self.names[0]:
+            hint = f"It was read as one column, {self.names[0][:60]}: check {self.section}.separator."
         return f"{self.source} has no column {name}. {hint}".strip()
 
     def _place(self, name: str) -> int:
@@ -152,6 +158,8 @@ class Table:
 
     def match(self, names: list[str]) -> list[int]:
         """Where the names are, allowing another letter case or spacing where only one column fits."""
+        if all(name in self._places for name in names):
+            return [self._place(name) for name in names]
         taken = {*names, *self.options.drop, *targets(self.options)}
         spare: dict[str, list[str]] = {}
         for name in self.names:
@@ -168,7 +176,7 @@ class Table:
 
     def _read(self, places: list[int], requests: list[Request]) -> Columns:
         # Each column has a row of `block`, and the numbers close up afterwards. Untouched rows cost nothing.
-        slots = np.cumsum([not (ask.forced and ask.spec.kind == "category") for ask in requests], dtype=int)
+        slots = list(accumulate(int(ask.spec.kind != "category") for ask in requests))
         block = np.empty((slots[-1] if requests else 0, len(self)))
 
         def read(at: int) -> tuple[ColumnSpec, Array | None, tuple[str, ...]]:

@@ -61,7 +61,8 @@ def _write(handle: BinaryIO, chunks: Iterable[Chunk], path: Path | None) -> int:
             source = Path(table.source).expanduser() if table is not None else None
             if path and source and path.exists() and source.exists() and path.samefile(source):
                 raise UserError(f"{path} is the table being read. Choose another file for the output.")
-            names = _header([] if table is None else table.names, list(extra))
+            own = [] if table is None else ["" if name in table.unnamed else name for name in table.names]
+            names = _header(own, list(extra))
             _write_rows(handle, [pa.array([name]) for name in names])
         columns = [*([] if table is None else table.cells), *map(_as_cells, extra.values())]
         n_rows += _write_rows(handle, columns)
