@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fa_torch.api import load as load
     from fa_torch.api import train as train
+    from fa_torch.bandits.live import Bandit as Bandit
     from fa_torch.models.networks import MLP as MLP
     from fa_torch.models.networks import Linear as Linear
     from fa_torch.models.networks import Polynomial as Polynomial
+    from fa_torch.supervised.estimators import Classifier as Classifier
+    from fa_torch.supervised.estimators import Regressor as Regressor
     from fa_torch.training.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
@@ -21,6 +24,9 @@ _HOMES = {
     "Polynomial": "models.networks",
     "MLP": "models.networks",
     "Trainer": "training.trainer",
+    "Regressor": "supervised.estimators",
+    "Classifier": "supervised.estimators",
+    "Bandit": "bandits.live",
 }
 __all__ = list(_HOMES)
 

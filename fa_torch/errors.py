@@ -8,6 +8,18 @@ class UserError(ValueError):
     """The command line prints the message alone and exits with status 2."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the study, after its work was saved."""
+
+    def __init__(self, number: int, folder: object) -> None:
+        super().__init__(f"Stopped, with the work saved. To carry on, run the same command with --out {folder}")
+        self.number = number
+
+
+class RankLost(RuntimeError):
+    """Another process of the same study has stopped."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice closest to a mistyped word, or else lists the first few."""
     names = list(choices)

@@ -117,7 +117,7 @@ class TaskConfig(Section):
     # Keys, or whole sections, that all settings of a study must share.
     unsweepable: ClassVar[tuple[str, ...]] = (
         *("task", "seed", "seeds", "device", "select", "report", "checkpoint_seconds"),
-        *("cluster", "precision"),
+        *("cluster", "precision", "parallel"),
     )
 
     task: str
@@ -130,11 +130,22 @@ class TaskConfig(Section):
     select: str | None = key(None, "Metric that picks the best setting. Each task has its default.")
     report: bool = key(True, "Write report.html and the figures.")
     checkpoint_seconds: NonNegative = key(30.0, "Time between checkpoints.")
+    parallel: Literal["auto", "members", "data"] = key(
+        "auto", "What torchrun's ranks share out. auto shares each minibatch when there is only one member."
+    )
     cluster: ClusterConfig = section(ClusterConfig, "Resources for `fa-torch submit`.")
 
     def defaults(self) -> dict[str, Any]:
         """Defaults that depend on other keys, by dotted name. They never replace a given value."""
         return {}
+
+    def unused(self) -> dict[str, str]:
+        """Keys or sections that do not apply for a reason that `when` cannot state, each with that reason."""
+        return {}
+
+    def metrics(self) -> dict[str, Literal["min", "max"]]:
+        """What `select` may name, and which way is better. The first is its default."""
+        raise NotImplementedError
 
     def check(self) -> None:
         """Raise a UserError for keys that are valid alone but not together."""

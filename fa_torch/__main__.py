@@ -1,0 +1,3 @@
+from fa_torch.cli import main
+
+main()

@@ -1,0 +1,84 @@
+"""The command line: parse, call the public API, print."""
+
+import os
+import shlex
+import shutil
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fa_torch.errors import Interrupted, RankLost, UserError
+
+app = typer.Typer(
+    help="Function approximation in PyTorch: a whole study trains at once.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Config = Annotated[Path, typer.Argument(help="A YAML file that describes the study.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+
+
+def _beside_python(program: str) -> str:
+    """A program of this environment, as the user must type it."""
+    own = Path(sys.executable).with_name(program)
+    if not own.exists() or shutil.which(program) == str(own):
+        return program
+    return shlex.quote(os.path.relpath(own) if own.is_relative_to(Path.cwd()) else str(own))
+
+
+@app.command()
+def train(
+    config: Config,
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder; by default a new one under runs/.")] = None,
+) -> None:
+    """Train a study, or resume it."""
+    from fa_torch import api
+    from fa_torch.console import Terminal, show
+    from fa_torch.study.exhibits import read_page
+
+    try:
+        with closing(Terminal(_beside_python("tensorboard"))) as terminal:
+            run = api.train(config, out, overrides=overrides or (), watcher=terminal)
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        raise typer.Exit(128 + stop.number) from None
+    if os.environ.get("RANK", "0") == "0":
+        show(read_page(run.path))
+        page = run.path / "report.html"
+        print(f"\nResults: {page if page.exists() else run.path}")
+        terminal.opened(run.path)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Finished run folders.")],
+    out: Annotated[Path, typer.Option(help="Where a comparison goes.")] = Path("comparison.html"),
+) -> None:
+    """Rebuild one run's report, or compare several runs."""
+    from fa_torch.console import show
+    from fa_torch.study.exhibits import read_page
+    from fa_torch.study.folder import Run
+    from fa_torch.study.report import compare, write_report
+
+    finished = [Run(run) for run in runs]
+    if len(finished) == 1:
+        write_report(read_page(runs[0]), runs[0])
+        out = runs[0] / "report.html"
+    else:
+        show(compare(finished, out))
+    print(f"Wrote {out}")
+
+
+def main() -> None:
+    try:
+        app(prog_name="fa-torch")
+    except (UserError, OSError, RankLost) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)

@@ -1,0 +1,48 @@
+"""The decorators that compile kernels, with a cache that notices edits in the files that they use."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import xxhash
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_ROOT = Path(__file__).parents[2]
+_IMPORT = re.compile(r"^from (fa_torch[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+# Sums may be reordered, but NaN and infinity keep their meaning: they mark a diverged member.
+_FAST = {"contract", "reassoc", "nsz", "arcp"}
+
+
+@cache
+def _source(module: str) -> str:
+    path = _ROOT.joinpath(*module.split(".")).with_suffix(".py")
+    return path.read_text(encoding="utf-8") if path.is_file() else ""
+
+
+@cache
+def _digest(module: str) -> str:
+    """A hash of a module and of every module with kernels that it imports, however indirectly."""
+    found, waiting = {module}, [module]
+    while waiting:
+        for parent, names in _IMPORT.findall(_source(waiting.pop())):
+            for name in [parent, *(f"{parent}.{word}" for word in re.findall(r"\w+", names))]:
+                if name not in found and re.search(r"numba|fa_torch\.compiled", _source(name)):
+                    found.add(name)
+                    waiting.append(name)
+    return xxhash.xxh32_hexdigest("".join(_source(name) for name in sorted(found)).encode())
+
+
+def kernel(function: F) -> F:
+    """Compile a function that Python calls. It releases the GIL and is cached on disk."""
+    function.__qualname__ += f"_{_digest(function.__module__)}"  # Numba names cache files after this.
+    return cast(F, numba.njit(cache=True, nogil=True, fastmath=_FAST, error_model="numpy")(function))
+
+
+def part(function: F) -> F:
+    """Compile a function that only kernels call. It counts no references, so it cannot allocate."""
+    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(F, numba.njit(fastmath=_FAST, error_model="numpy", **options)(function))

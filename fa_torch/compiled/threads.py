@@ -1,0 +1,65 @@
+"""Spread the members of a stack over the cores. Kernels release the GIL, so threads are enough."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_WAKE_SECONDS = 1.5e-4  # Less work than this is over before a second thread could help.
+
+
+def n_threads() -> int:
+    """As many as torch uses, so that OMP_NUM_THREADS and torch.set_num_threads govern both."""
+    return torch.get_num_threads()
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="fa_torch")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # A child inherits the pool but not its threads.
+
+
+def _work_through(work: Callable[[int, int], object], pieces: Iterator[tuple[int, int]]) -> None:
+    # The moments of a dead unit decay into denormal numbers, which are many times slower.
+    flushing = sys.float_info.min / 2 == 0
+    torch.set_flush_denormal(True)
+    try:
+        for start, stop in pieces:
+            work(start, stop)
+    finally:
+        torch.set_flush_denormal(flushing)
+
+
+def spread(work: Callable[[int, int], object], count: int, seconds: float = 1.0) -> None:
+    """Call work(start, stop) on pieces of range(count) at once. `seconds` guesses the time of it all."""
+    threads = max(1, min(count, n_threads(), int(seconds / _WAKE_SECONDS)))
+    if threads == 1:
+        return _work_through(work, iter([(0, count)]))
+    # Long work is cut finer, so that a thread whose members finish early takes more.
+    n_pieces = min(count, threads * max(1, min(8, int(seconds / threads / (4 * _WAKE_SECONDS)))))
+    pieces = iter([(count * i // n_pieces, count * (i + 1) // n_pieces) for i in range(n_pieces)])
+    others = [_pool().submit(_work_through, work, pieces) for _ in range(1, threads)]
+    try:
+        _work_through(work, pieces)
+    finally:
+        for other in others:
+            other.result()
+
+
+def each(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """[work(item) for item in items], on all threads. `work` must release the GIL to gain."""
+    todo = list(items)
+    if len(todo) < 2 or n_threads() == 1:
+        return [work(item) for item in todo]
+    with ThreadPoolExecutor(n_threads()) as pool:
+        return list(pool.map(work, todo))

@@ -1,0 +1,69 @@
+"""What the command line prints. Users' text is never read as markup."""
+
+import shlex
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from fa_torch.study.exhibits import Page
+from fa_torch.study.watcher import Watcher
+
+_SHOWN_ROWS = 20
+
+
+def _console(stderr: bool = False) -> Console:
+    console = Console(markup=False, highlight=False, emoji=False, stderr=stderr)
+    if not console.is_terminal:
+        console.width = 200
+    return console
+
+
+class Terminal(Watcher):
+    """Prints notes, and draws a progress bar."""
+
+    def __init__(self, tensorboard: str) -> None:
+        self._tensorboard = tensorboard
+        columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+        self._bar = Progress("{task.description}", *columns, console=_console(stderr=True), refresh_per_second=4)
+        self._done: dict[str, float] = {}
+        self._stages: dict[str, int] = {}
+        self._stage = ""
+
+    def opened(self, folder: Path) -> None:
+        self.note(f"Curves:  {self._tensorboard} --logdir {shlex.quote(str(folder / 'tensorboard'))}")
+
+    def note(self, text: str) -> None:
+        print(text, flush=True)
+
+    def begin(self, stage: str, total: float) -> None:
+        self._bar.start()
+        self._done, self._stage = {}, stage
+        if stage not in self._stages:
+            self._stages[stage] = len(self._stages)
+            self._bar.add_task(stage)
+        self._bar.update(self._bar.task_ids[self._stages[stage]], total=total)
+
+    def advance(self, part: str, done: float) -> None:
+        self._done[part] = done
+        self._bar.update(self._bar.task_ids[self._stages[self._stage]], completed=sum(self._done.values()))
+
+    def close(self) -> None:
+        if self._stages:
+            self._bar.stop()
+
+
+def show(page: Page) -> None:
+    """The ranked table, and then the answer."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for name in page.ranking.header:
+        table.add_column(Text(name), overflow="fold")
+    for row in page.ranking.rows[:_SHOWN_ROWS]:
+        table.add_row(*map(Text, row))
+    if len(page.ranking.rows) > _SHOWN_ROWS:
+        table.caption = "results.csv has the rest."
+    _console().print(table)
+    print(*page.headline, sep="\n")

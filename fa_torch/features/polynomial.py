@@ -1,0 +1,89 @@
+"""Polynomial terms: one list of them describes a basis to every engine."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import combinations_with_replacement
+from math import comb
+
+import numpy as np
+
+from fa_torch import limits
+from fa_torch.arrays import Array
+from fa_torch.errors import UserError, suggest
+
+Term = tuple[int, ...]  # The inputs that a term multiplies, in order, each as often as its power.
+
+
+def all_terms(n_in: int, degree: int, cross: bool = True, key: str = "model.degree") -> list[Term]:
+    """Every product of 1 to `degree` inputs, or without `cross` every power, by rising degree."""
+    count = comb(n_in + degree, degree) - 1 if cross else n_in * degree
+    if count > limits.POLYNOMIAL_TERMS or degree > limits.POLYNOMIAL_DEGREE:
+        raise UserError(
+            f"{key}: {degree} on {n_in} inputs gives {count:,} terms; the limits are "
+            f"{limits.POLYNOMIAL_TERMS:,} terms and degree {limits.POLYNOMIAL_DEGREE}. "
+            "Lower the degree, use powers only, or choose the terms."
+        )
+    if not cross:
+        return [(i,) * power for power in range(1, degree + 1) for i in range(n_in)]
+    return [t for power in range(1, degree + 1) for t in combinations_with_replacement(range(n_in), power)]
+
+
+def exponents(terms: Sequence[Term], n_in: int) -> Array:
+    """The power of each input in each term. (T, D)."""
+    table = np.zeros((len(terms), n_in), dtype=np.int64)
+    for row, term in zip(table, terms, strict=True):
+        np.add.at(row, list(term), 1)
+    return table
+
+
+def factors(terms: Sequence[Term], n_in: int) -> Array:
+    """The terms as a (T, degree) table, filled out with index n_in, which stands for the constant 1."""
+    degree = max(map(len, terms), default=1)
+    filled = [term + (n_in,) * (degree - len(term)) for term in terms]
+    return np.array(filled, dtype=np.int64).reshape(len(terms), degree)
+
+
+def spell(term: Term, names: Sequence[str]) -> str:
+    """Such as a^2*b."""
+    powers = {i: term.count(i) for i in term}
+    return "*".join(names[i] if power == 1 else f"{names[i]}^{power}" for i, power in powers.items())
+
+
+def _readings(text: str, places: dict[str, int]) -> Iterator[list[int]]:
+    """Each way to read text as a product. A name may itself hold * or ^."""
+    for end in [len(text), *(star.start() for star in re.finditer(r"\*", text))]:
+        head = text[:end].strip()
+        power = re.fullmatch(r"(.*?)\s*\^\s*([1-9]\d?)", head)
+        if head in places:
+            first = [places[head]]
+        elif power and power[1] in places:
+            first = [places[power[1]]] * int(power[2])
+        else:
+            continue
+        if end == len(text):
+            yield first
+        else:
+            yield from (first + rest for rest in _readings(text[end + 1 :], places))
+
+
+def parse_terms(spelled: Sequence[str], names: Sequence[str]) -> list[Term]:
+    """Read chosen terms, and order them by rising degree."""
+    places = {name: i for i, name in enumerate(names)}
+    terms: list[Term] = []
+    for text in spelled:
+        reading = next(_readings(text, places), None)
+        if reading is None:
+            raise UserError(
+                f"model.terms: {text!r} is not a product of inputs, such as a, a^2 or a*b. "
+                + suggest(re.split(r"[*^]", text)[0], names)
+            )
+        if tuple(sorted(reading)) in terms:
+            raise UserError(f"model.terms: {text!r} is listed twice. Keep one.")
+        terms.append(tuple(sorted(reading)))
+    return sorted(terms, key=len)
+
+
+def has_all_factors(terms: Sequence[Term]) -> bool:
+    """Whether shifting the inputs leaves the set of functions as it is, given an intercept."""
+    known = {(), *terms}
+    return all(term[:i] + term[i + 1 :] in known for term in terms for i in range(len(term)))

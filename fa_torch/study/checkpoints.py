@@ -1,0 +1,74 @@
+"""One file per stack under checkpoints/: its state while it trains, then its outcome."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from fa_torch.arrays import State, nest, unnest
+from fa_torch.study.files import check_format, read_arrays, write_arrays, write_text
+from fa_torch.study.task import Curve, Finished
+
+FORMAT = 1
+
+
+def halves(name: str, members: list[int]) -> list[tuple[str, list[int]]]:
+    middle = len(members) // 2
+    return [(f"{name}a", members[:middle]), (f"{name}b", members[middle:])]
+
+
+class Checkpoints:
+    def __init__(self, run: Path) -> None:
+        self._folder = run / "checkpoints"
+
+    def _path(self, name: str, kind: str) -> Path:
+        return self._folder / f"{name}.{kind}"
+
+    def _read(self, path: Path, only_header: bool = False) -> tuple[State, dict[str, Any]]:
+        arrays, header = read_arrays(path, only_header)
+        check_format(path, header.get("format"), FORMAT)
+        return arrays, header
+
+    def save_state(self, name: str, state: State, progress: float) -> None:
+        write_arrays(self._path(name, "state"), state, {"format": FORMAT, "progress": progress})
+
+    def state(self, name: str) -> State | None:
+        path = self._path(name, "state")
+        return self._read(path)[0] if path.is_file() else None
+
+    def save_finished(self, name: str, stack: Finished) -> None:
+        arrays = nest("outcome", stack.outcome)
+        for tag, curve in stack.curves.items():
+            arrays |= {f"steps/{tag}": curve.steps, f"values/{tag}": curve.values}
+        header = {"format": FORMAT, "members": stack.members, "device": stack.device, "tags": list(stack.curves)}
+        write_arrays(self._path(name, "done"), arrays, header)
+        self._path(name, "state").unlink(missing_ok=True)
+
+    def finished(self, name: str) -> Finished | None:
+        if not self._path(name, "done").is_file():
+            return None
+        arrays, header = self._read(self._path(name, "done"))
+        curves = {tag: Curve(arrays[f"steps/{tag}"], arrays[f"values/{tag}"]) for tag in header["tags"]}
+        return Finished(header["members"], unnest("outcome", arrays), curves, header["device"])
+
+    def split(self, name: str) -> None:
+        """Record that a stack did not fit in memory, and goes on as two halves."""
+        write_text(self._path(name, "split"), "")
+        self._path(name, "state").unlink(missing_ok=True)
+
+    def was_split(self, name: str) -> bool:
+        return self._path(name, "split").is_file()
+
+    def progress(self, name: str) -> float:
+        """As last saved. It is 1 only for a stack whose outcome is saved."""
+        if self.was_split(name):
+            return sum(self.progress(half) for half, _ in halves(name, [])) / 2
+        if self._path(name, "done").is_file():
+            return 1.0
+        path = self._path(name, "state")
+        return min(0.999, float(self._read(path, only_header=True)[1]["progress"])) if path.is_file() else 0.0
+
+    def exist(self) -> bool:
+        return self._folder.is_dir()
+
+    def remove(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,101 @@
+"""Advance stacks to their end, with checkpoints, live curves, and a clean stop on a signal."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fa_torch.arrays import State
+from fa_torch.devices import describe
+from fa_torch.errors import Interrupted, UserError
+from fa_torch.study.board import Board
+from fa_torch.study.checkpoints import Checkpoints, halves
+from fa_torch.study.ranks import Ranks
+from fa_torch.study.signals import Signals
+from fa_torch.study.task import Finished, Stack, Task
+from fa_torch.study.watcher import Watcher
+
+_BOARD_SECONDS = 2.0
+
+
+class Driver:
+    def __init__(self, task: Task[Any], folder: Path, board: Board, watcher: Watcher, team: Ranks) -> None:
+        """team: the ranks that advance every stack together. Its leader alone writes."""
+        self._task, self._folder, self._board, self._watcher, self._team = task, folder, board, watcher, team
+        self._checkpoints, self._signals = Checkpoints(folder), Signals()
+        self._unsaved: dict[str, Finished] = {}  # A study that ends within one interval never writes these.
+        self._saved_at = self._logged_at = time.monotonic()
+        self.devices: dict[str, str] = {}
+
+    def train(self, stacks: dict[str, list[int]]) -> list[Finished]:
+        """Finish these stacks of the plan, taking from the checkpoints whatever they hold."""
+        self._watcher.begin("training", sum(map(len, stacks.values())))
+        with self._signals.caught():
+            finished = [part for name, members in stacks.items() for part in self._planned(name, members)]
+            self._pause(None)
+        return finished
+
+    def further(self, name: str, build: Callable[[], Stack]) -> State:
+        """Finish a stack that is not in the plan, such as the winner's refit."""
+        self._watcher.begin(name, 1)
+        with self._signals.caught():
+            finished = self._finish(name, [], build)
+            self._pause(None)
+        self.devices[name] = finished.device
+        return finished.outcome
+
+    def _planned(self, name: str, members: list[int]) -> list[Finished]:
+        if not self._checkpoints.was_split(name):
+            try:
+                return [self._finish(name, members, lambda: self._task.build(members))]
+            except torch.OutOfMemoryError:
+                if len(members) == 1 or self._team.size > 1:
+                    raise UserError(
+                        "one member does not fit in the GPU's memory. Use a smaller model or batch, or device: cpu."
+                    ) from None
+            torch.cuda.empty_cache()
+            self._board.forget(name)
+            self._checkpoints.split(name)
+        return [part for half in halves(name, members) for part in self._planned(*half)]
+
+    def _finish(self, name: str, members: list[int], build: Callable[[], Stack]) -> Finished:
+        finished = self._checkpoints.finished(name)
+        if finished is None:
+            stack = build()
+            if (state := self._checkpoints.state(name)) is not None:
+                stack.restore(state)
+            self._team.highest(0)  # No rank may read a checkpoint that the leader writes from here on.
+            while stack.progress < 1:
+                self._pause((name, stack))
+                stack.advance()
+                self._watcher.advance(name, stack.progress * max(1, len(members)))
+                if members and self._team.leads and time.monotonic() - self._logged_at > _BOARD_SECONDS:
+                    self._board.observe(name, members, stack.curves())
+                    self._logged_at = time.monotonic()
+            finished = Finished(members, stack.outcome(), stack.curves(), describe(stack.device))
+            self._unsaved[name] = finished
+        if members and self._team.leads:
+            self._board.observe(name, members, finished.curves)
+        self._watcher.advance(name, max(1, len(members)))
+        return finished
+
+    def _pause(self, current: tuple[str, Stack] | None) -> None:
+        """Between two slices: save if it is time to, and stop if asked to."""
+        stop = self._team.highest(self._signals.received)
+        if stop or time.monotonic() - self._saved_at >= self._task.config.checkpoint_seconds:
+            self.save()
+            if current and self._team.leads:
+                self._checkpoints.save_state(current[0], current[1].state(), current[1].progress)
+            self._saved_at = time.monotonic()
+        if stop:
+            self._team.highest(0)  # torchrun kills the leader soon after any other rank has left.
+            raise Interrupted(stop, self._folder)
+
+    def save(self) -> None:
+        """Write the outcomes that are only in memory."""
+        for name in list(self._unsaved):
+            if self._team.leads:
+                self._checkpoints.save_finished(name, self._unsaved[name])
+            del self._unsaved[name]

@@ -1,0 +1,98 @@
+"""What a task hands to the report: plain plots and tables, which report.json stores."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from fa_torch.study.files import read_json
+
+
+def _as_lists(values: Any) -> Any:
+    return values.tolist() if hasattr(values, "tolist") else values
+
+
+if TYPE_CHECKING:
+    Numbers = Rows = Any  # Arrays go in, and lists come out.
+else:
+    Numbers = Annotated[list[float], BeforeValidator(_as_lists)]
+    Rows = Annotated[list[list[float]], BeforeValidator(_as_lists)]
+
+
+class _Plain(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants", defer_build=True)
+
+
+class Series(_Plain):
+    label: str = ""  # Without one it stays out of the legend.
+    x: Numbers
+    y: Numbers
+    low: Numbers | None = None
+    high: Numbers | None = None
+    style: Literal["line", "dashed", "points", "marked", "guide"] = "line"
+
+
+class Surface(_Plain):
+    """z[row][column] at y[row], x[column], drawn under a plot's series."""
+
+    x: Numbers
+    y: Numbers
+    z: Rows
+    label: str = ""
+    style: Literal["heat", "contour"] = "heat"
+
+
+class _Exhibit(_Plain):
+    name: str  # Of its file in figures/. Never a user's text.
+    title: str
+    caption: str = ""
+
+
+class Plot(_Exhibit):
+    kind: Literal["plot"] = "plot"
+    x_label: str
+    y_label: str
+    series: list[Series] = []
+    surface: Surface | None = None
+    log_x: bool = False
+    log_y: bool = False
+    y_limits: tuple[float, float] | None = None
+
+
+class Bars(_Exhibit):
+    kind: Literal["bars"] = "bars"
+    x_label: str
+    labels: list[str]
+    values: Numbers
+
+
+class Sheet(_Exhibit):
+    kind: Literal["sheet"] = "sheet"
+    header: list[str]
+    rows: list[list[str]]
+
+
+Exhibit = Annotated[Plot | Bars | Sheet, Field(discriminator="kind")]
+
+
+class Page(_Plain):
+    """All that report.html shows."""
+
+    format: int = 1
+    title: str
+    headline: list[str]  # The answer, in sentences.
+    notes: list[str]
+    ranking: Sheet
+    exhibits: list[Exhibit]
+    config: str
+
+
+def read_page(folder: Path) -> Page:
+    return Page.model_validate(read_json(folder / "report.json"))
+
+
+def number(value: float) -> str:
+    """Four significant digits, as a person would write them."""
+    if value != value:
+        return "–"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"

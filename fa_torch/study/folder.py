@@ -1,0 +1,151 @@
+"""The run folder: who may write to it, which study it holds, and whether that is finished."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock, Timeout
+
+from fa_torch.config import text
+from fa_torch.config.study import Study
+from fa_torch.errors import UserError
+from fa_torch.study.files import read_json, write_json, write_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT = 1
+# What a study writes. study.json, which claims them, comes last, so that it is removed last.
+_OWNED = (
+    *("summary.json", "config.yaml", "results.csv", "members.csv", "coefficients.csv", "out_of_fold.csv"),
+    *("curves.parquet", "report.html", "report.json", "model", "figures", "tensorboard", "checkpoints"),
+    "study.json",
+)
+
+
+def new_folder(name: str) -> Path:
+    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    for number in count(1):
+        try:
+            (folder := Path("runs", stem if number == 1 else f"{stem}-{number}")).mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise UserError(f"cannot make a folder under runs/: {error.strerror}. Name another with --out.") from None
+        break
+    return folder
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / "summary.json").is_file() and (folder / "study.json").is_file()
+
+
+@contextmanager
+def locked(folder: Path, job: int | None = None) -> Iterator[None]:
+    """Hold the whole folder, or only the share of one cluster job. A killed process lets go."""
+    with ExitStack() as held:
+        try:
+            (folder / ".locks").mkdir(parents=True, exist_ok=True)
+            if job is None:
+                held.enter_context(FileLock(folder / ".locks" / "folder", timeout=0))
+                shares = sorted((folder / ".locks").glob("job-*"))
+            else:
+                shares = [folder / ".locks" / f"job-{job}"]
+            for share in shares:
+                held.enter_context(FileLock(share, timeout=0))
+        except Timeout:
+            raise UserError(f"another command is working in {folder}. Wait for it, or choose another --out.") from None
+        except OSError as error:
+            raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+        yield
+
+
+def check_same(folder: Path, study: Study[Any], fingerprint: str) -> dict[str, Any] | None:
+    """The folder's record of this study, or None if it holds no study. Refuses a folder that holds another."""
+    if not (folder / "study.json").is_file():
+        if taken := [name for name in _OWNED if (folder / name).exists()]:
+            raise UserError(f"{folder} is not a run, and its {taken[0]} would be overwritten. Choose another --out.")
+        return None
+    record = read_json(folder / "study.json", FORMAT)
+    before, now = text.parse(record["identity"]), study.identity
+    # A key that only one side has came with a newer version, or follows from a key that differs.
+    for name in ["sweep", *(name for name in now if name in before)]:
+        if text.inline(before.get(name)) != text.inline(now.get(name)):
+            raise UserError(
+                f"{folder} holds another study: {name} was {text.inline(before.get(name))} and is now "
+                f"{text.inline(now.get(name))}. Choose another --out, or remove that folder."
+            )
+    if record["settings"] != _settings_hash(study, record["keys"]):
+        raise UserError(f"{folder} holds a study with other settings. Choose another --out, or remove that folder.")
+    if record["data"] != fingerprint:
+        raise UserError(
+            f"the data has changed since {folder} was started. Choose another --out, or remove that folder."
+        )
+    return record
+
+
+def _settings_hash(study: Study[Any], names: list[str]) -> str:
+    """Covers what `identity` cannot: keys whose defaults differ between settings."""
+    from xxhash import xxh3_128_hexdigest
+
+    flats = (setting.values() for setting in study.settings)
+    return xxh3_128_hexdigest(repr([[flat.get(name) for name in names] for flat in flats]).encode())
+
+
+def start(folder: Path, study: Study[Any], fingerprint: str, stacks: list[list[int]]) -> None:
+    names = list(study.settings[0].values())
+    record = {"identity": text.dump(study.identity), "keys": names, "settings": _settings_hash(study, names)}
+    write_json(folder / "study.json", {"format": FORMAT, **record, "data": fingerprint, "stacks": stacks})
+
+
+def write_config(folder: Path, study: Study[Any]) -> None:
+    write_text(folder / "config.yaml", text.dump(study.resolved))
+
+
+def clear(folder: Path) -> None:
+    """Remove a study that came to nothing, so that the folder can take a corrected one."""
+    for path in (folder / name for name in _OWNED):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    path: Path
+
+    def __post_init__(self) -> None:
+        if not (self.path / "summary.json").is_file():
+            started = (self.path / "study.json").is_file()
+            problem = "is unfinished. Train into it again to finish it" if started else "is not a run folder"
+            raise UserError(f"{self.path} {problem}.")
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        return read_json(self.path / "summary.json", FORMAT)
+
+    @cached_property
+    def results(self) -> "pd.DataFrame":
+        """A row per setting, in the sweep's order."""
+        return self._table("results.csv")
+
+    @cached_property
+    def members(self) -> "pd.DataFrame":
+        return self._table("members.csv")
+
+    def _table(self, name: str) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.read_csv(self.path / name, float_precision="round_trip", keep_default_na=False, na_values=[""])

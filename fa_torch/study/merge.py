@@ -1,0 +1,82 @@
+"""From finished stacks to a finished run folder."""
+
+import platform
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import fa_torch
+from fa_torch.config import text
+from fa_torch.errors import UserError
+from fa_torch.study import curves as regroup
+from fa_torch.study import overview, results
+from fa_torch.study.board import Board
+from fa_torch.study.checkpoints import Checkpoints
+from fa_torch.study.driver import Driver
+from fa_torch.study.exhibits import Page
+from fa_torch.study.files import write_json, write_text
+from fa_torch.study.folder import FORMAT
+from fa_torch.study.task import Findings, Finished, Task
+
+
+class AllDiverged(UserError):
+    pass
+
+
+def merge(
+    task: Task[Any], folder: Path, finished: list[Finished], driver: Driver, board: Board, started: float
+) -> None:
+    scores = task.score(finished)
+    if scores.diverged.all() and (remedy := task.remedy()):
+        raise AllDiverged(f"Training diverged for every member. {remedy}")
+    order = results.rank(task, scores)
+    conclusion = task.conclude(Findings(order[0], scores, finished, folder, driver.further))
+    results.write_tables(task, scores, order, conclusion.metrics, folder)
+
+    curves = regroup.by_setting(task, finished)
+    ranking = results.ranking(task, scores, order, conclusion.shown)
+    logged = [name for name in ranking.header if name in task.config.metrics()]
+    board.finish(curves, [{name: found[name].value for name in logged if name in found} for found in scores.settings])
+    if count := int(scores.diverged.sum()):
+        conclusion.headline.append(f"{count:,} of {len(task.members):,} members diverged; their settings rank last.")
+    general = overview.learning_curves(task, curves, order) + overview.parameter_studies(task, scores, order)
+    page = Page(
+        title=task.study.name,
+        headline=conclusion.headline,
+        notes=task.notes,
+        ranking=ranking,
+        exhibits=[*general, *conclusion.exhibits],
+        config=text.dump(task.study.resolved),
+    )
+    write_text(folder / "report.json", page.model_dump_json())
+    if task.config.report:
+        from fa_torch.study.report import write_report
+
+        board.add_figures(write_report(page, folder))
+
+    metrics: dict[str, float] = {}
+    for name, found in scores.settings[order[0]].items():
+        metrics |= dict(zip((name, f"{name}_low", f"{name}_high"), found, strict=True))
+    metrics = {name: value for name, value in (metrics | conclusion.metrics).items() if value == value}
+    trained_on = sorted({stack.device for stack in finished})
+    versions = {"fa_torch": fa_torch.__version__, "torch": str(torch.__version__), "numpy": np.__version__}
+    summary = {
+        "format": FORMAT,
+        "task": task.config.task,
+        "select": task.study.select,
+        "best": {"setting": task.settings[order[0]].swept, "index": order[0], "metrics": metrics},
+        "settings": len(task.settings),
+        "members": len(task.members),
+        "diverged": count,
+        **conclusion.summary,
+        "device": ", ".join(sorted({device.partition(" ")[0] for device in trained_on})),
+        "devices": {"training": ", ".join(trained_on), **driver.devices},
+        "threads": torch.get_num_threads(),
+        "seconds": round(time.monotonic() - started, 3),
+        "versions": versions | {"python": platform.python_version()},
+    }
+    write_json(folder / "summary.json", summary)
+    Checkpoints(folder).remove()

@@ -1,0 +1,84 @@
+"""The plots that every task gets: learning curves, and the selecting metric against each swept number."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fa_torch.study.curves import Curves
+from fa_torch.study.exhibits import Plot, Series
+from fa_torch.study.intervals import mean_and_margin
+from fa_torch.study.results import swept_keys
+from fa_torch.study.task import Scores, Task
+
+_MOST_LINES = 8
+
+
+def _spans_decades(values: list[float], decades: float) -> bool:
+    finite = [value for value in values if np.isfinite(value)]
+    return bool(finite) and min(finite) > 0 and max(finite) / min(finite) >= 10**decades
+
+
+def learning_curves(task: Task[Any], curves: Mapping[int, Curves], order: list[int]) -> list[Plot]:
+    plots = []
+    for tag in task.plotted or dict.fromkeys(tag for found in curves.values() for tag in found):
+        series = []
+        for index in [index for index in order if tag in curves.get(index, {})][:_MOST_LINES]:
+            steps, values = curves[index][tag]
+            mean, margin = mean_and_margin(values)
+            if np.isfinite(mean).any():
+                label = task.settings[index].label
+                series.append(Series(label=label, x=steps, y=mean, low=mean - margin, high=mean + margin))
+        if series:
+            plots.append(
+                Plot(
+                    name="curve_" + re.sub(r"\W", "_", tag),
+                    title=f"Learning curve: {tag}",
+                    caption="The best settings first, each as the mean of its members with a 95% interval.",
+                    x_label=task.step_name,
+                    y_label=tag,
+                    series=series,
+                    log_y=_spans_decades([y for line in series for y in line.y], 1.7),
+                )
+            )
+    return plots
+
+
+def parameter_studies(task: Task[Any], scores: Scores, order: list[int]) -> list[Plot]:
+    """One line for each combination of the other swept keys."""
+    select, plots = task.study.select, []
+    companion = select.replace("valid_", "train_")
+    for place, name in enumerate(swept_keys(task)):
+        lines: dict[str, list[int]] = defaultdict(list)
+        for index in order:
+            setting = task.settings[index]
+            if type(setting.swept.get(name)) in (int, float) and select in scores.settings[index]:
+                lines[" ".join(f"{k}={setting.shown(k)}" for k in setting.swept if k != name)].append(index)
+        if max(map(len, lines.values()), default=0) < 3:
+            continue
+        series = []
+        for label, indices in sorted(list(lines.items())[: _MOST_LINES + 4], key=lambda line: min(line[1])):
+            indices.sort(key=lambda index: task.settings[index].swept[name])
+            x = [task.settings[index].swept[name] for index in indices]
+            y, low, high = np.array([scores.settings[index][select] for index in indices]).T
+            series.append(Series(label=label or select, x=x, y=y, low=low, high=high, style="marked"))
+            if len(lines) == 1 and companion != select:
+                trained = [scores.settings[index][companion].value for index in indices]
+                series.append(Series(label=companion, x=x, y=trained, style="dashed"))
+        drawn = [y for line in series if line.style == "marked" for y in line.y if np.isfinite(y)]
+        log_y = _spans_decades(drawn, 1.7)
+        plots.append(
+            Plot(
+                name=f"sweep_{place}",
+                title=f"{select} against {name}",
+                x_label=name,
+                y_label=select,
+                series=series,
+                log_x=_spans_decades([x for line in series for x in line.x], 1.4),
+                log_y=log_y,
+                y_limits=(min(drawn) / 30, min(max(drawn), min(drawn) * 1e6) * 3) if log_y else None,
+            )
+        )
+    return plots

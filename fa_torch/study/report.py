@@ -1,0 +1,79 @@
+"""report.html: one self-contained page, for one run or to compare several."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fa_torch.config import text
+from fa_torch.study.drawing import draw
+from fa_torch.study.exhibits import Exhibit, Page, Plot, Sheet, number, read_page
+from fa_torch.study.files import read_json, replacing, write_text
+from fa_torch.study.folder import Run
+
+
+def _render(page: Page, path: Path) -> dict[str, bytes]:
+    pictures = {exhibit.name: draw(exhibit) for exhibit in page.exhibits if not isinstance(exhibit, Sheet)}
+    pages = Environment(loader=PackageLoader("fa_torch.study", ""), autoescape=True, undefined=StrictUndefined)
+    encoded = {name: b64encode(png).decode() for name, png in pictures.items()}
+    write_text(path, pages.get_template("report.html").render(page=page, pictures=encoded))
+    return pictures
+
+
+def write_report(page: Page, folder: Path) -> dict[str, bytes]:
+    """Write the page, and each of its figures as a file. Returns those figures."""
+    pictures = _render(page, folder / "report.html")
+    for name, png in pictures.items():
+        with replacing(folder / "figures" / f"{Path(name).name}.png") as draft:
+            draft.write_bytes(png)
+    return pictures
+
+
+def _winners_curves(runs: Sequence[Run], pages: Sequence[Page]) -> list[Exhibit]:
+    plots: dict[str, Plot] = {}
+    for run, page in zip(runs, pages, strict=True):
+        for plot in page.exhibits:
+            if isinstance(plot, Plot) and plot.name.startswith("curve_"):
+                blank = plot.model_copy(
+                    update={"series": [], "caption": "Each run's best setting that has this curve."}
+                )
+                plots.setdefault(plot.name, blank).series.append(
+                    plot.series[0].model_copy(update={"label": str(run.path)})
+                )
+    return list(plots.values())
+
+
+def compare(runs: Sequence[Run], path: Path) -> Page:
+    """Write a page that sets the runs' winners side by side."""
+    pages, names = [read_page(run.path) for run in runs], [str(run.path) for run in runs]
+    found = [run.summary["best"]["metrics"] for run in runs]
+
+    def cell(metrics: dict[str, float], name: str) -> str:
+        value, low, high = (metrics.get(name + end) for end in ("", "_low", "_high"))
+        interval = f" ({number(low)} to {number(high)})" if low is not None and high is not None else ""
+        return "–" if value is None else number(value) + interval
+
+    rows = [["best setting", *(text.inline(run.summary["best"]["setting"]) for run in runs)]]
+    for name in dict.fromkeys(name for metrics in found for name in metrics if not name.endswith(("_low", "_high"))):
+        rows.append([name, *(cell(metrics, name) for metrics in found)])
+    records = [read_json(run.path / "study.json") for run in runs]
+    configs = [text.parse(record["identity"]) for record in records]
+    differences = []
+    for key in dict.fromkeys(key for config in configs for key in config):
+        if len(set(cells := [text.inline(config[key]) if key in config else "–" for config in configs])) > 1:
+            differences.append([key, *cells])
+    headline = [f"{name}: {page.headline[0]}" for name, page in zip(names, pages, strict=True)]
+    if len({record["data"] for record in records}) > 1:
+        headline.append("These runs read different data, so their scores may not be comparable.")
+    differing = Sheet(name="differences", title="Where the configs differ", header=["key", *names], rows=differences)
+    page = Page(
+        title="Comparison of runs",
+        headline=headline,
+        notes=[],
+        ranking=Sheet(name="ranking", title="Each run's best setting", header=["", *names], rows=rows),
+        exhibits=[*([differing] if differences else []), *_winners_curves(runs, pages)],
+        config="",
+    )
+    _render(page, path)
+    return page

@@ -1,0 +1,104 @@
+"""Run a study of any task in its folder: plan, train, merge."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from fa_torch.devices import choose_device
+from fa_torch.errors import UserError
+from fa_torch.study import folder as folders
+from fa_torch.study.board import Board
+from fa_torch.study.checkpoints import Checkpoints
+from fa_torch.study.driver import Driver
+from fa_torch.study.folder import Run
+from fa_torch.study.merge import AllDiverged, merge
+from fa_torch.study.ranks import Ranks, join
+from fa_torch.study.task import Task
+from fa_torch.study.watcher import Watcher
+
+Plan = dict[str, list[int]]  # The members of each stack, by its name.
+
+
+def named(stacks: list[list[int]]) -> Plan:
+    return {f"stack-{place}": members for place, members in enumerate(stacks)}
+
+
+def prepare(task: Task[Any], folder: Path, workers: int) -> Plan | None:
+    """The plan, which the first start fixes. None if the study is finished. The caller holds the folder."""
+    record = folders.check_same(folder, task.study, task.fingerprint)
+    if record is not None and folders.is_finished(folder):
+        return None
+    if record is None:
+        record = {"stacks": task.plan(workers)}
+        folders.start(folder, task.study, task.fingerprint, record["stacks"])
+    folders.write_config(folder, task.study)
+    return named(record["stacks"])
+
+
+def unfinished(folder: Path, plan: Plan) -> list[str]:
+    checkpoints = Checkpoints(folder)
+    return [name for name in plan if checkpoints.progress(name) < 1]
+
+
+def train_share(task: Task[Any], folder: Path, share: Plan, worker: int, watcher: Watcher, team: Ranks) -> None:
+    """Finish some of the stacks, and leave their outcomes in the folder for whoever merges."""
+    board = Board(folder, task, (place for members in share.values() for place in members), worker)
+    driver = Driver(task, folder, board, watcher, team)
+    driver.train(share)
+    driver.save()
+
+
+def train_and_merge(task: Task[Any], folder: Path, plan: Plan, watcher: Watcher, started: float) -> None:
+    """Finish whatever is left of the plan, and write the results."""
+    board = Board(folder, task, range(len(task.members)))
+    driver = Driver(task, folder, board, watcher, Ranks())
+    try:
+        merge(task, folder, driver.train(plan), driver, board, started)
+    except UserError as error:
+        if isinstance(error, AllDiverged) or not Checkpoints(folder).exist():
+            folders.clear(folder)
+        raise
+    except KeyboardInterrupt:
+        driver.save()
+        raise
+
+
+def _shares_batches(task: Task[Any], ranks: Ranks) -> bool:
+    if ranks.size > 1 and task.config.parallel == "data" and not task.shares_batches:
+        raise UserError("parallel: data needs supervised gradient training, without buffers. Set parallel: members.")
+    wanted = task.config.parallel == "data" or (task.config.parallel == "auto" and len(task.members) == 1)
+    return ranks.size > 1 and wanted and task.shares_batches
+
+
+def run(task: Task[Any], out: Path | None, watcher: Watcher, started: float) -> Run:
+    choose_device(task.config.device)
+    ranks = join(task.config.device)
+    watcher = watcher if ranks.leads else Watcher()
+    task.together = _shares_batches(task, ranks)
+    folder = ranks.from_leader(lambda: out or folders.new_folder(task.study.name))
+    with ExitStack() as held:
+
+        def open_folder() -> tuple[Plan | None, list[str]]:
+            if folders.is_finished(folder):  # It may be read-only by now.
+                return prepare(task, folder, 1), []
+            held.enter_context(folders.locked(folder))
+            plan = prepare(task, folder, 1 if task.together else ranks.size)
+            return plan, unfinished(folder, plan or {})
+
+        plan, todo = ranks.from_leader(open_folder)
+        if plan is None:
+            watcher.note(f"{folder} already holds this study, finished.")
+            return Run(folder)
+        for note in task.notes:
+            watcher.note(note)
+        verb = "Resuming" if Checkpoints(folder).exist() else "Training"
+        watcher.note(f"{verb} {task.describe()} in {folder}")
+        watcher.opened(folder)
+        if ranks.size > 1:
+            share = todo if task.together else todo[ranks.rank :: ranks.size]
+            team = ranks if task.together else Ranks()
+            train_share(task, folder, {name: plan[name] for name in share}, ranks.rank, watcher, team)
+            ranks.highest(0)
+            task.together = False  # What is left is the leader's alone.
+        ranks.from_leader(lambda: train_and_merge(task, folder, plan, watcher, started))
+    return Run(folder)

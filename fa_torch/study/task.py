@@ -1,0 +1,175 @@
+"""What the runner asks of a task: to plan stacks, build them, score them, and conclude."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from fa_torch.arrays import Array, State
+from fa_torch.config.study import C, Setting, Study
+from fa_torch.study.exhibits import Exhibit
+from fa_torch.study.intervals import Estimate, estimates
+
+
+class Member(NamedTuple):
+    setting: int  # A place in the task's settings.
+    seed: int
+    fold: int | None = None
+
+
+class Curve(NamedTuple):
+    steps: Array  # (T,) whole numbers, the same for all members of a setting. A few hundred at most.
+    values: Array  # (M, T), NaN where a member has no value.
+
+
+class Stack(Protocol):
+    """Members that advance together. Results must not depend on where slices end or resume."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where its arithmetic really runs."""
+
+    @property
+    def progress(self) -> float:
+        """From 0 to exactly 1, when it is finished."""
+
+    def advance(self) -> None:
+        """Work for a fraction of a second, so that signals and checkpoints never wait long."""
+
+    def curves(self) -> dict[str, Curve]:
+        """By TensorBoard tag, the points that are final so far."""
+
+    def state(self) -> State:
+        """All that `restore` needs to carry on exactly, in a stack built anew for the same members."""
+
+    def restore(self, state: State) -> None: ...
+
+    def outcome(self) -> State:
+        """All that the task needs of a finished stack."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    members: list[int]  # Places in the task's members, in the stack's order.
+    outcome: State
+    curves: dict[str, Curve]
+    device: str
+
+
+@dataclass(frozen=True)
+class Scores:
+    members: dict[str, Array]  # By metric, a value for each of the task's members.
+    diverged: Array  # A flag for each of them.
+    settings: list[dict[str, Estimate]]  # For each setting, by metric.
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a task concludes from."""
+
+    best: int
+    scores: Scores
+    finished: list[Finished]
+    folder: Path  # The task writes model/ and any tables of its own here.
+    # drive(name, build) trains a further stack, with checkpoints, and returns its outcome.
+    drive: Callable[[str, Callable[[], Stack]], State]
+
+
+@dataclass
+class Conclusion:
+    headline: list[str]  # The answer, in sentences.
+    shown: list[str]  # The metrics that the ranked table shows, after the one that selects.
+    metrics: dict[str, float] = field(default_factory=dict)  # Further metrics of the best setting.
+    summary: dict[str, Any] = field(default_factory=dict)  # Further entries of summary.json.
+    exhibits: list[Exhibit] = field(default_factory=list)
+
+
+class Task(ABC, Generic[C]):
+    """The constructor reads and checks the data, so that mistakes surface before any work starts.
+
+    It must not ask for the device, because `submit` builds a task on a login node.
+    """
+
+    step_name = "step"  # What the steps of curves count.
+    plotted: tuple[str, ...] | None = None  # The curves that the report draws; None for all.
+    shares_batches = False  # Whether ranks can train one stack together.
+
+    def __init__(self, study: Study[C]) -> None:
+        self.study, self.config = study, study.config
+        self.settings: list[Setting[C]] = study.settings
+        self.members = [Member(i, seed) for i in range(len(self.settings)) for seed in self.seeds]
+        self.fingerprint = ""  # A hash of the data, to notice a change before resuming.
+        self.notes: list[str] = []  # What was done with the data. Printed first, and kept in the report.
+        self.together = False  # Set by the runner: every rank builds every stack, and they share batches.
+
+    @property
+    def seeds(self) -> range:
+        return range(self.config.seed, self.config.seed + self.config.seeds)
+
+    def describe(self) -> str:
+        """Such as: 200 members (8 settings × 5 folds × 5 seeds)."""
+        distinct = [len(set(values)) for values in zip(*self.members, strict=True)]
+        counts = {"setting": distinct[0], "fold": distinct[2], "seed": distinct[1]}
+        parts = " × ".join(f"{count:,} {name}s" for name, count in counts.items() if count > 1)
+        return f"{len(self.members):,} members ({parts})" if parts else "1 member"
+
+    @abstractmethod
+    def plan(self, workers: int) -> list[list[int]]:
+        """Partition the members into stacks, with at least one for each worker where that is possible."""
+
+    @abstractmethod
+    def build(self, members: list[int]) -> Stack:
+        """A stack at its start. It may be asked for any part of a planned one."""
+
+    @abstractmethod
+    def score(self, finished: list[Finished]) -> Scores: ...
+
+    @abstractmethod
+    def conclude(self, findings: Findings) -> Conclusion:
+        """Save the model, and say what was found. It may be called again after an interruption."""
+
+    def remedy(self) -> str | None:
+        """What to change when every member diverged. None if that is a result to report like any other."""
+        return "Lower the step size."
+
+    def partition(
+        self, shape: Callable[[Member], Hashable], most: Callable[[Member], int], workers: int
+    ) -> list[list[int]]:
+        """Group members of one shape into even stacks of at most `most`, keeping settings whole if they fit."""
+        groups: dict[Hashable, list[int]] = defaultdict(list)
+        for place, member in enumerate(self.members):
+            groups[shape(member)].append(place)
+        stacks: list[list[int]] = []
+        for places in groups.values():
+            count = -(-len(places) // max(1, most(self.members[places[0]])))
+            if len(groups) < 4 * workers:
+                count = -(-count // workers) * workers
+            n_settings = len({self.members[place].setting for place in places})
+            whole = len(places) % n_settings == 0 and n_settings >= count * (1 if workers == 1 else 4)
+            units = np.array(places).reshape(n_settings if whole else len(places), -1)
+            stacks += [part.ravel().tolist() for part in np.array_split(units, min(count, len(units)))]
+        return stacks
+
+    def collect(self, finished: Sequence[Finished], name: str) -> Array:
+        """One number per member from the stacks' outcomes, in the members' order. NaN where there is none."""
+        values = np.full(len(self.members), np.nan)
+        for stack in finished:
+            if name in stack.outcome:
+                values[stack.members] = stack.outcome[name]
+        return values
+
+    def places(self) -> list[Array]:
+        """The members of each setting."""
+        owners = np.array([member.setting for member in self.members])
+        return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
+
+    def over_seeds(self, metrics: Mapping[str, Array], diverged: Array) -> Scores:
+        """Each setting's mean with its interval, over the members that did not diverge."""
+        kept = {name: np.where(diverged, np.nan, values) for name, values in metrics.items()}
+        table = np.array(list(kept.values()))
+        return Scores(kept, diverged, [dict(zip(kept, estimates(table[:, p]), strict=True)) for p in self.places()])
