@@ -94,7 +94,5 @@ def assemble(
         unnamed |= set() if name else {label}
         names.append(label)
         cells.append(column)
-    table = Table(
-        reading.source, names, cells, rows, reading.options, reading.section, separator, notes=notes
-    )
+    table = Table(reading.source, names, cells, rows, reading.options, reading.section, separator, notes=notes)
     return replace(table, index=frozenset(index), unnamed=frozenset(unnamed))

@@ -22,9 +22,7 @@ MISSING = frozenset(
     | {"<NA>", "\\N", "#N/A", "#NA", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"}
 )
 # Among numbers or dates these mean missing too, in any case. Among words they may be categories.
-NO_VALUE = frozenset(
-    {word.lower() for word in MISSING} | {"none", "missing", "-nan", "-", "--", "---", "–", "—", "."}
-)
+NO_VALUE = frozenset({word.lower() for word in MISSING} | {"none", "missing", "-nan", "-", "--", "---", "–", "—", "."})
 MOSTLY = 0.95  # The share of filled cells that decides what a column holds.
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _PADDING = " \t\r\n\0\u00a0\u2009\u200b\u202f\u3000\ufeff"
@@ -93,9 +91,7 @@ def is_text(cells: Cells) -> bool:
 
 
 def is_number(cells: Cells) -> bool:
-    return (
-        isinstance(cells, np.ndarray) or pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type)
-    )
+    return isinstance(cells, np.ndarray) or pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type)
 
 
 def as_text(cells: Cells) -> Arrow:

@@ -84,9 +84,7 @@ def _separator(lines: list[str], reading: Reading) -> str:
         return declared[1]
     filled = [line for line in lines if line.strip() and not _FENCE.fullmatch(line)]
     choices = list(dict.fromkeys([given or ",", *_SEPARATORS.values()]))
-    return (
-        _by_names(filled, choices, reading) or _by_width(filled, choices, reading) or _sniff(filled, reading)
-    )
+    return _by_names(filled, choices, reading) or _by_width(filled, choices, reading) or _sniff(filled, reading)
 
 
 def _by_names(lines: list[str], choices: list[str], reading: Reading) -> str | None:
@@ -111,11 +109,7 @@ def _by_width(lines: list[str], choices: list[str], reading: Reading) -> str | N
         return all(span(cells) <= len(names) <= len(cells) for cells in rows)
 
     for spec in (reading.specs or ())[:1]:  # Under decimal commas, 1,5 is one cell.
-        if (
-            spec.decimal == ","
-            and spec.separator
-            and any(fits(spec.separator, n) for n in reading.headerless())
-        ):
+        if spec.decimal == "," and spec.separator and any(fits(spec.separator, n) for n in reading.headerless()):
             return spec.separator
     for names in reading.headerless():
         fitting = [separator for separator in choices if fits(separator, names)]

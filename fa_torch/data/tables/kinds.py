@@ -26,8 +26,7 @@ from fa_torch.data.tables.cells import (
 
 Kind = Literal["number", "category", "date"]
 _NO_NUMBER = (
-    "is not a number. Correct it, list it under {section}.missing, or make the column a category in "
-    "{section}.types"
+    "is not a number. Correct it, list it under {section}.missing, or make the column a category in {section}.types"
 )
 _NO_DATE = "is not a date like the others. Correct it, or list it under {section}.missing"
 _EITHER_MARK = "could hold a decimal mark or a thousands mark. Set {section}.decimal to point or comma"

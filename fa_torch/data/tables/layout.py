@@ -110,9 +110,7 @@ def _is_header(cells: list[str], below: list[Record], reading: Reading) -> bool:
         run = len(values) > 1 and all(value.isdecimal() for value in values)
         run = run and all(int(b) - int(a) == 1 for a, b in pairwise(values))
         return run and (1900 < int(values[0]) < 2100 or (values[0] == "0" and len(values) > 2))
-    repeated = sum(
-        any(row[at : at + 1] == [cell] for _, row in below) for at, cell in enumerate(cells) if cell
-    )
+    repeated = sum(any(row[at : at + 1] == [cell] for _, row in below) for at, cell in enumerate(cells) if cell)
     return 2 * repeated < len(_filled(cells))
 
 
@@ -154,9 +152,7 @@ def find_layout(head: list[Record], reading: Reading) -> Layout:
 
     if names := options.columns:
         if not span(cells) <= len(names) <= len(cells):
-            raise reading.error(
-                f"it has {span(cells)} cells, but {section}.columns has {len(names)} names.", row
-            )
+            raise reading.error(f"it has {span(cells)} cells, but {section}.columns has {len(names)} names.", row)
         same = list(map(loose, cells[: span(cells)])) == list(map(loose, names))
         if options.header_row or same or len(_only_words(rows[start:], reading)) > 1:
             return Layout(names, row + 1, [*notes, f"{section}.columns replaces the names in row {row}."])
@@ -217,9 +213,7 @@ def _find_wanted(rows: list[Record], reading: Reading) -> Layout:
         (row, cells), below = rows[start], rows[start + 1 :]
         skips = len(_only_words(below, reading)) > (1 if reading.options.skip_rows else 0)
         if skips and (reading.options.skip_rows or _is_units(below, reading)):
-            return Layout(
-                _names(cells, below), below[0][0] + 1, [f"Left out row {below[0][0]}: it is no data."]
-            )
+            return Layout(_names(cells, below), below[0][0] + 1, [f"Left out row {below[0][0]}: it is no data."])
         return Layout(_names(cells, below), row + 1, [])
 
     start = _first_data(rows, reading)

@@ -67,7 +67,7 @@ def parse_plain(text: Arrow, mark: str | None) -> tuple[Arrow, Arrow] | None:
         return None
     if mark == ",":
         text = pc.replace_substring(text, ",", ".")
-    for tidy in (lambda cells: cells), _without_gaps:
+    for tidy in _as_typed, _without_gaps:
         with suppress(pa.ArrowInvalid):
             tidy(text[:64]).cast(pa.float64())  # A cast that fails still visits every cell.
             plain = tidy(text)
@@ -89,6 +89,10 @@ def look_grouped(text: Arrow) -> Array:
     if not short.any() or not matches(text[:1000].drop_null(), rf"-?\d{{0,3}}|{AMBIGUOUS}").all():
         return np.zeros(0, dtype=bool)
     return matches(text[:1000], r"-?\d+,\d\d0")
+
+
+def _as_typed(text: Arrow) -> Arrow:
+    return text
 
 
 def _without_gaps(text: Arrow) -> Arrow:

@@ -18,9 +18,7 @@ def _table(labels: list[str], cells: list[Cells], n_rows: int, reading: Reading,
     names = [clean_name(label) or f"column_{at + 1}" for at, label in enumerate(labels)]
     if reading.wanted is None and (given := reading.options.columns):
         if len(given) != len(names):
-            raise reading.error(
-                f"it has {len(names)} columns, but {reading.section}.columns has {len(given)}."
-            )
+            raise reading.error(f"it has {len(names)} columns, but {reading.section}.columns has {len(given)}.")
         names = list(given)
     elif reading.wanted is not None and not reading.named(names):
         names = next((given for given in reading.headerless() if len(given) == len(names)), names)
@@ -37,18 +35,19 @@ def from_series(series: Any) -> Cells:
     if dtype != np.dtype(object):
         try:
             cells = pa.array(series, from_pandas=True)
-            if not isinstance(cells.type, pa.BaseExtensionType):
+            if not isinstance(getattr(cells.type, "value_type", cells.type), pa.BaseExtensionType):
                 return cells
         except (pa.ArrowException, TypeError):  # Sparse columns, or categories of several types.
             pass
-    return from_objects(np.where(series.isna(), None, series.to_numpy(dtype=object)).tolist())
+    objects = series.to_numpy(dtype=object, copy=True)
+    objects[np.asarray(series.isna())] = None
+    column = from_objects(objects.tolist())
+    return column.dictionary_encode() if dtype.name == "category" else column
 
 
 def read_frame(frame: Any, reading: Reading) -> Table:
     reading.check_width(frame.shape[1])
-    labels = [
-        " ".join(map(str, label)) if isinstance(label, tuple) else str(label) for label in frame.columns
-    ]
+    labels = [" ".join(map(str, label)) if isinstance(label, tuple) else str(label) for label in frame.columns]
     dtypes = set(frame.dtypes)
     if dtypes in ({np.dtype(np.float64)}, {np.dtype(np.float32)}):
         cells = list(frame.to_numpy().T)  # Views, made far faster than a Series for each column.
@@ -70,9 +69,7 @@ def read_parquet(path: Path, reading: Reading) -> Table:
     # The rest of pandas' record describes every column, and takes long to decode.
     saved = re.search(rb'"index_columns": *\[("[^]]*")\]', (table.schema.metadata or {}).get(b"pandas", b""))
     index = json.loads(b"[%b]" % saved[1]) if saved else []
-    if unnamed := [
-        name for name in index if name.startswith("__index_level_") and name in table.column_names
-    ]:
+    if unnamed := [name for name in index if name.startswith("__index_level_") and name in table.column_names]:
         table = table.drop_columns(unnamed)
     return _table(table.column_names, table.columns, table.num_rows, reading, index)
 
@@ -91,21 +88,16 @@ def _choose_sheet(grids: dict[str, list[list[Any]]], reading: Reading) -> str:
         return given
     heads = {name: _head(grid, reading) for name, grid in grids.items()}
     if reading.wanted:
-        score = {
-            name: max((reading.named(row) for _, row in head), default=0) for name, head in heads.items()
-        }
+        score = {name: max((reading.named(row) for _, row in head), default=0) for name, head in heads.items()}
         if not any(score.values()):
             score = {name: bool(head) for name, head in heads.items()}
     else:
         score = {
-            name: min(10, sum(sum(map(bool, row)) > 1 for _, row in head)) + bool(head)
-            for name, head in heads.items()
+            name: min(10, sum(sum(map(bool, row)) > 1 for _, row in head)) + bool(head) for name, head in heads.items()
         }
     best = [name for name in grids if score[name] == max(score.values())]
     if len(best) > 1 and any(score.values()) and given not in best:
-        fix = (
-            f"Choose one with {key}" if reading.wanted is None else "Save the right one in a file of its own"
-        )
+        fix = f"Choose one with {key}" if reading.wanted is None else "Save the right one in a file of its own"
         raise reading.error(f"several sheets hold tables: {', '.join(best)}. {fix}.")
     return given if given in best else best[0]
 
@@ -122,9 +114,7 @@ def read_workbook(path: Path, reading: Reading) -> Table:
                 and (sheet.visible == SheetVisibleEnum.Visible or sheet.name == reading.options.sheet)
             }
     except CalamineError as error:
-        raise reading.error(
-            f"this is no workbook that can be read ({error}). Save it as xlsx or CSV."
-        ) from None
+        raise reading.error(f"this is no workbook that can be read ({error}). Save it as xlsx or CSV.") from None
     if not grids:
         raise reading.error("the workbook has no visible sheet.")
     grid = grids[_choose_sheet(grids, reading)]
