@@ -1,0 +1,1 @@
+"""What bandits and TD share: replay and exploration."""
