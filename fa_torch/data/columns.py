@@ -22,8 +22,9 @@ class ColumnSpec:
     levels: tuple[str, ...] = ()  # If they are few: the spellings that new cells are matched to.
 
     def __post_init__(self) -> None:
-        for name in ("missing", "levels"):  # JSON hands back lists.
-            object.__setattr__(self, name, tuple(getattr(self, name)))
+        if type(self.missing) is not tuple or type(self.levels) is not tuple:  # JSON hands back lists.
+            object.__setattr__(self, "missing", tuple(self.missing))
+            object.__setattr__(self, "levels", tuple(self.levels))
 
 
 @dataclass(frozen=True)

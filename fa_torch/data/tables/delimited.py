@@ -22,7 +22,7 @@ from fa_torch.data.tables.table import ONE_COLUMN, Table
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _SEPARATORS = {",": ",", ";": ";", "tab": "\t", "|": "|", "space": " "}
 _HEAD_CHARACTERS = 2_000_000
-_PIECE_BYTES = 2**21  # Small enough to be parsed within the cache.
+_PIECE_BYTES = 2**22  # Small enough to be parsed within the cache.
 _LONGEST_CELL = 2**27
 _NOT_TEXT = "this is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8."
 _FENCE = re.compile(r"```\w*\s*|\x1a\s*")  # Around text that was pasted; the end mark of old systems.
@@ -61,7 +61,8 @@ def _utf8(data: Bytes, reading: Reading) -> Bytes:
     found = from_bytes(data[:], cp_isolation=_ENCODINGS, threshold=np.inf, preemptive_behaviour=False)
     if not found:
         raise reading.error(_NOT_TEXT)
-    return min(found, key=lambda match: _ENCODINGS.index(match.encoding)).output()
+    best = min(found, key=lambda match: _ENCODINGS.index(match.encoding))
+    return data if best.encoding == "utf_8" and not best.bom else best.output()
 
 
 def _lines(data: Bytes) -> Iterator[str]:
@@ -123,7 +124,7 @@ def _by_width(lines: list[str], choices: list[str], reading: Reading) -> str | N
 def _sniff(lines: list[str], reading: Reading) -> str:
     from clevercsv import Detector
 
-    sample = [re.sub("[ \0]+", " ", line[:2000].strip(" \r\n")) for line in lines[:40]]
+    sample = [re.sub("[ \0]+", " ", line[:2000].strip(" \r\n")) for line in lines[:8] + lines[8:][-12:]]
     dialect = Detector().detect("\n".join(sample), delimiters=list(_SEPARATORS.values())) if sample else None
     if dialect is None and sample:
         raise reading.error(f"its separator is unclear. Set {reading.section}.separator.")
@@ -161,32 +162,35 @@ def _records(data: Bytes, separator: str, reading: Reading) -> Iterator[Record]:
         raise reading.error("a quote opens here and is not closed.", row) from None
 
 
-def _piece(text: bytes, separator: str, width: int) -> Arrow | None:
+def _piece(data: Bytes, start: int, end: int, separator: str, width: int) -> Arrow | None:
     """Some whole lines as a table, or None unless each is one row of this width."""
     from pyarrow import csv as arrow_csv
 
-    quoted = b'"' in text
-    if quoted and b' "' in text and re.search(rb'[\n\r%b] +"' % separator.encode(), b"\n" + text):
+    quoted = data.find(b'"', start, end) >= 0
+    text = b"\n" + data[start:end] if quoted or separator == " " else b""
+    if quoted and b' "' in text and re.search(rb'[\n\r%b] +"' % separator.encode(), text):
         return None
-    if separator == " " and any(gap in b"\n" + text for gap in (b"\t", b"  ", b"\n ", b" \n", b" \r")):
+    if separator == " " and any(gap in text for gap in (b"\t", b"  ", b"\n ", b" \n", b" \r")):
         return None
+    # Looking for empty cells slows the parser, and missing some only slows the reading of their column.
+    gaps = (2 * separator).encode() in data[start : min(end, start + 2**14)]
     names = [str(at) for at in range(width)]
     try:
         table = arrow_csv.read_csv(
-            pa.BufferReader(text),
-            arrow_csv.ReadOptions(column_names=names, block_size=len(text) + 1, use_threads=False),
+            pa.BufferReader(pa.py_buffer(data)[start:end]),
+            arrow_csv.ReadOptions(column_names=names, block_size=end - start + 1, use_threads=False),
             arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
             arrow_csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()),
                 null_values=[""],
-                strings_can_be_null=True,
+                strings_can_be_null=gaps,
                 check_utf8=False,
             ),
         )
     except (pa.ArrowInvalid, OverflowError):
         return None
     open_quote = (table.column(width - 1)[-1].as_py() or "").endswith(("\n", "\r"))
-    return None if quoted and (open_quote or len(table) != len(text.splitlines())) else table
+    return None if quoted and (open_quote or len(table) != len(text[1:].splitlines())) else table
 
 
 def _in_bulk(
@@ -200,7 +204,7 @@ def _in_bulk(
     if width == 1 or len(cuts) == 1:
         return None
     with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        pieces = list(pool.map(lambda a, b: _piece(data[a:b], separator, width), cuts, cuts[1:]))
+        pieces = list(pool.map(lambda a, b: _piece(data, a, b, separator, width), cuts, cuts[1:]))
     if any(piece is None for piece in pieces):
         return None
     columns = pa.concat_tables(pieces).columns

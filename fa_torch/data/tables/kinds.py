@@ -183,12 +183,11 @@ def _dates(column: Distinct, request: Request) -> Typed | None:
 
 def store(values: Cells, spec: ColumnSpec, out: Array) -> None:
     """Copy a column of numbers into its place, with sentinels as NaN."""
-    if isinstance(values, np.ndarray):
-        out[:] = values
-    elif len(out):
-        parts = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
-        np.concatenate([part.to_numpy(zero_copy_only=False) for part in parts], out=out)
+    if isinstance(values, pa.ChunkedArray) and values.num_chunks > 1:
+        np.concatenate([part.to_numpy(zero_copy_only=False) for part in values.chunks], out=out)
+    else:
+        out[:] = values if isinstance(values, np.ndarray) else values.to_numpy(zero_copy_only=False)
     if spec.missing and spec.kind == "number":
         out[np.isin(out, numbers.sentinels(spec.missing))] = np.nan
-    if (infinite := np.isinf(out)).any():
+    if np.count_nonzero(infinite := np.isinf(out)):
         raise CellError(int(infinite.argmax()), "is infinite. Correct it, or leave the cell empty")

@@ -13,9 +13,10 @@ from fa_torch.data.tables.cells import MISSING, Arrow, matches, trim
 
 CURRENCY = r"(?:US|R|A|C)?\p{Sc}"
 _SHORT_UNITS = "[mck]?m[23]?|[mk]?g|m?l|lbs?|oz|ft|kWh?|°[CF]?"
+_LETTERS = "A-Za-zÀ-ÿΑ-я"  # All of Unicode's take long to compile.
 _PARTS = (
     rf"^(?P<sign>[-+]?)(?P<before>{CURRENCY}|(?:USD|EUR|GBP|CHF) )? ?(?P<digits>[-+]?[.,]?\d(?:[\d.,' ]*\d)?\.?"
-    rf"(?:[eE][-+]?\d+)?)(?P<after> ?(?:%|{CURRENCY}|{_SHORT_UNITS})| [\pL°][\pL/]{{0,7}}[23]?)?$"
+    rf"(?:[eE][-+]?\d+)?)(?P<after> ?(?:%|{CURRENCY}|{_SHORT_UNITS})| [{_LETTERS}°][{_LETTERS}/]{{0,7}}[23]?)?$"
 )
 INFINITE = r"(?i)[-+]?(inf|infinity|∞)"
 AMBIGUOUS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # A thousand and more, or a little over one?
@@ -38,7 +39,7 @@ def split_unit(text: Arrow) -> tuple[Arrow, Arrow]:
         text = pc.replace_substring_regex(text, pattern, plain)
     sign, before, digits, after = pc.extract_regex(text, _PARTS).flatten()
     unit = trim(pc.binary_join_element_wise(before, after, ""))
-    singular = pc.replace_substring_regex(unit, r"(\pL\pL)s$", r"\1")
+    singular = pc.replace_substring_regex(unit, r"([a-z]{2})s$", r"\1")
     return pc.binary_join_element_wise(sign, digits, ""), singular
 
 
@@ -69,7 +70,7 @@ def parse_plain(text: Arrow, mark: str | None) -> tuple[Arrow, Arrow] | None:
         text = pc.replace_substring(text, ",", ".")
     for tidy in _as_typed, _without_gaps:
         with suppress(pa.ArrowInvalid):
-            tidy(text[:64]).cast(pa.float64())  # A cast that fails still visits every cell.
+            tidy(text[:1000]).cast(pa.float64())  # A cast that fails still visits every cell.
             plain = tidy(text)
             return plain.cast(pa.float64()), plain
     return None

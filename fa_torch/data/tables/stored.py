@@ -63,7 +63,7 @@ def read_parquet(path: Path, reading: Reading) -> Table:
         with pa.memory_map(str(path)) as handle:
             file = parquet.ParquetFile(handle, pre_buffer=False)
             reading.check_width(file.metadata.num_columns)
-            table = file.read()
+            table = file.read(use_threads=file.metadata.num_rows > 5000)  # Short columns are not worth it.
     except (pa.ArrowException, OSError) as error:
         raise reading.error(f"this Parquet file cannot be read ({error}).") from None
     # The rest of pandas' record describes every column, and takes long to decode.
@@ -108,7 +108,7 @@ def read_workbook(path: Path, reading: Reading) -> Table:
     try:
         with path.open("rb") as handle, CalamineWorkbook.from_filelike(handle) as book:
             grids = {
-                sheet.name: book.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
+                sheet.name: book.get_sheet_by_name(sheet.name, load_merged_cells=False).to_python(skip_empty_area=False)
                 for sheet in book.sheets_metadata
                 if sheet.typ == SheetTypeEnum.WorkSheet
                 and (sheet.visible == SheetVisibleEnum.Visible or sheet.name == reading.options.sheet)

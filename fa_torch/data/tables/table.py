@@ -132,11 +132,8 @@ class Table:
         return numbers.shown_mark(numbers.split_unit(trim(pa.concat_arrays(chunks)))[0])
 
     @cached_property
-    def _places(self) -> dict[str, list[int]]:
-        places: dict[str, list[int]] = {}
-        for at, name in enumerate(self.names):
-            places.setdefault(name, []).append(at)
-        return places
+    def _places(self) -> dict[str, int]:
+        return {name: at for at, name in enumerate(self.names)}
 
     def _lacks(self, name: str, taken: Container[str] = ()) -> str:
         others = [other for other in self.names if other not in taken]
@@ -149,12 +146,13 @@ class Table:
     def _place(self, name: str) -> int:
         if name not in self._places:
             raise UserError(self._lacks(name))
-        if len(places := self._places[name]) > 1:
+        place = self._places[name]
+        if len(self._places) < len(self.names) and (first := self.names.index(name)) != place:
             raise UserError(
-                f"{self.source}: columns {places[0] + 1} and {places[1] + 1} are both called {name}. "
+                f"{self.source}: columns {first + 1} and {place + 1} are both called {name}. "
                 f"Rename one, or list the name under {self.section}.drop."
             )
-        return places[0]
+        return place
 
     def match(self, names: list[str]) -> list[int]:
         """Where the names are, allowing another letter case or spacing where only one column fits."""
