@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from fa_torch.arrays import Array
 from fa_torch.data.tables import numbers
-from fa_torch.data.tables.cells import Arrow, as_text, flags, is_text, trim
+from fa_torch.data.tables.cells import Arrow, as_text, flags, is_number, is_text, trim
 from fa_torch.data.tables.layout import Layout, Reading
 from fa_torch.data.tables.table import Table
 
@@ -31,6 +31,8 @@ def filled_rows(columns: list[Arrow], n_rows: int) -> Array:
 
 
 def _values(cells: Arrow) -> Array:
+    if is_number(cells):
+        return np.asarray(cells.to_numpy(zero_copy_only=False), dtype=np.float64)
     digits = numbers.split_unit(trim(as_text(cells)))[0]
     return numbers.parse(digits, numbers.shown_mark(digits) or ".")
 

@@ -2,11 +2,10 @@
 
 import csv
 import io
-import mmap
 import re
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -15,6 +14,7 @@ import pyarrow.compute as pc
 
 from fa_torch.arrays import Array
 from fa_torch.data.tables.body import assemble, filled_rows
+from fa_torch.data.tables.bulk import Body, Bytes
 from fa_torch.data.tables.cells import Arrow
 from fa_torch.data.tables.layout import HEAD_ROWS, Layout, Reading, Record, find_layout, span
 from fa_torch.data.tables.table import ONE_COLUMN, Table
@@ -22,13 +22,9 @@ from fa_torch.data.tables.table import ONE_COLUMN, Table
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _SEPARATORS = {",": ",", ";": ";", "tab": "\t", "|": "|", "space": " "}
 _HEAD_CHARACTERS = 2_000_000
-_PIECE_BYTES = 2**22  # Small enough to be parsed within the cache.
 _LONGEST_CELL = 2**27
 _NOT_TEXT = "this is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8."
 _FENCE = re.compile(r"```\w*\s*|\x1a\s*")  # Around text that was pasted; the end mark of old systems.
-
-
-Bytes = bytes | mmap.mmap
 
 
 def read_delimited(data: Bytes, reading: Reading) -> Table:
@@ -47,9 +43,9 @@ def read_delimited(data: Bytes, reading: Reading) -> Table:
     layout = find_layout(head, reading)
     widths = Counter(len(cells) for row, cells in head if row >= layout.first_row and span(cells))
     width = max([len(layout.names), *(width for width, _ in widths.most_common(1))])
-    read = _in_bulk(data, separator, layout, width, reading)
-    columns, rows = read or _row_by_row(data, separator, layout, head, reading)
-    return assemble(layout, columns, rows, reading, separator)
+    if (table := _in_bulk(data, separator, layout, width, reading)) is not None:
+        return table
+    return assemble(layout, *_row_by_row(data, separator, layout, head, reading), reading, separator)
 
 
 def _utf8(data: Bytes, reading: Reading) -> Bytes:
@@ -162,58 +158,19 @@ def _records(data: Bytes, separator: str, reading: Reading) -> Iterator[Record]:
         raise reading.error("a quote opens here and is not closed.", row) from None
 
 
-def _piece(data: Bytes, start: int, end: int, separator: str, width: int) -> Arrow | None:
-    """Some whole lines as a table, or None unless each is one row of this width."""
-    from pyarrow import csv as arrow_csv
-
-    quoted = data.find(b'"', start, end) >= 0
-    text = b"\n" + data[start:end] if quoted or separator == " " else b""
-    if quoted and b' "' in text and re.search(rb'[\n\r%b] +"' % separator.encode(), text):
-        return None
-    if separator == " " and any(gap in text for gap in (b"\t", b"  ", b"\n ", b" \n", b" \r")):
-        return None
-    # Looking for empty cells slows the parser, and missing some only slows the reading of their column.
-    gaps = (2 * separator).encode() in data[start : min(end, start + 2**14)]
-    names = [str(at) for at in range(width)]
-    try:
-        table = arrow_csv.read_csv(
-            pa.BufferReader(pa.py_buffer(data)[start:end]),
-            arrow_csv.ReadOptions(column_names=names, block_size=end - start + 1, use_threads=False),
-            arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
-            arrow_csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()),
-                null_values=[""],
-                strings_can_be_null=gaps,
-                check_utf8=False,
-            ),
-        )
-    except (pa.ArrowInvalid, OverflowError):
-        return None
-    open_quote = (table.column(width - 1)[-1].as_py() or "").endswith(("\n", "\r"))
-    return None if quoted and (open_quote or len(table) != len(text[1:].splitlines())) else table
-
-
-def _in_bulk(
-    data: Bytes, separator: str, layout: Layout, width: int, reading: Reading
-) -> tuple[list[Arrow], Array] | None:
+def _in_bulk(data: Bytes, separator: str, layout: Layout, width: int, reading: Reading) -> Table | None:
     """What `_row_by_row` gives, but many times faster. None for a file that is not regular."""
-    cuts = [sum(len(line.encode()) for line in islice(_lines(data), layout.first_row - 1))]
-    end = len(data) - len(data[-1000:]) + len(data[-1000:].rstrip(b"\r\n"))
-    while cuts[-1] < end:
-        cuts.append(data.find(b"\n", cuts[-1] + max(_PIECE_BYTES, width << 13), end) + 1 or end)
-    if width == 1 or len(cuts) == 1:
+    start = sum(len(line.encode()) for line in islice(_lines(data), layout.first_row - 1))
+    if (parsed := Body(data, start, separator, width).parse(keep_text=reading.specs is not None)) is None:
         return None
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        pieces = list(pool.map(lambda a, b: _piece(data, a, b, separator, width), cuts, cuts[1:]))
-    if any(piece is None for piece in pieces):
-        return None
-    columns = pa.concat_tables(pieces).columns
+    columns, mark = parsed
     n_rows = len(columns[0])
     if filled_rows(columns[len(layout.names) :], n_rows).any():
         return None
     if reading.wanted is not None and not filled_rows(columns, n_rows).all():
         return None  # Here an empty line and a row of empty cells look alike.
-    return columns, np.arange(n_rows) + layout.first_row
+    table = assemble(layout, columns, np.arange(n_rows) + layout.first_row, reading, separator)
+    return replace(table, decimal=mark)
 
 
 def _row_by_row(

@@ -39,6 +39,7 @@ class Table:
     options: TableConfig
     section: str = "data"
     separator: str | None = None  # Of a text file.
+    decimal: str | None = None  # The mark of columns that were parsed as numbers already.
     index: frozenset[str] = frozenset()  # Columns that are a saved index, and so no inputs.
     notes: list[str] = field(default_factory=list)  # What reading left out, in sentences for the user.
     unnamed: frozenset[str] = frozenset()  # Columns whose names were made up.
@@ -65,7 +66,7 @@ class Table:
         options, forced = self.options, {**(kinds or {}), **self.options.types}
         places = [self._place(name) for name in names]
         given = _MARKS.get(options.decimal or "")
-        mark = given or self._shown_mark(range(len(self.names))) or self._usual_mark
+        mark = given or self.decimal or self._shown_mark(range(len(self.names))) or self._usual_mark
         shared = (tuple(options.missing), mark, self.separator, "", options.date_order)
         requests = [
             Request(

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fa_torch import limits
-from fa_torch.data.tables import delimited, read_table
+from fa_torch.data.tables import bulk, delimited, read_table
 from fa_torch.errors import UserError
 
 CLEAN = "size,town,price\n1.5,Köln,100\n-2.25,New York,250\n3,Köln,75\n4.5,Rome,30\n"
@@ -149,8 +149,20 @@ def test_the_quick_parser_agrees_with_the_careful_one(files, lines):
 
 
 def test_a_file_of_many_pieces_keeps_its_rows_in_order(files, monkeypatch):
-    monkeypatch.setattr(delimited, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(bulk, "_PIECE_BYTES", 1)
     monkeypatch.setattr("fa_torch.data.tables.reading._MAPPED_BYTES", 1)
     for note in "x", '"é,\n1,x"':
         cells = files.read("n,note\n" + "".join(f"{n},{note}\n" for n in range(25_000)))
         assert cells == {"n": list(range(25_000)), "note": [note.strip('"')] * 25_000}
+
+
+@pytest.mark.parametrize("mark", ".,")
+def test_a_large_files_fractions_are_judged_to_its_last_row(files, monkeypatch, mark):
+    monkeypatch.setattr(bulk, "_PIECE_BYTES", 1)
+    text = ("x;y;code\n" + "".join(f"{n}.25;1.234;{n}\n" for n in range(9000))).replace(".", mark)
+    cells = files.read(text + "NA;1;007\n")
+    assert cells["x"] == [n + 0.25 for n in range(9000)] + [None]
+    assert (cells["y"][0], cells["code"][-1]) == (1.234, "007")
+    assert files.read(text + "(2);1;1\n")["x"][-1] == -2
+    with pytest.raises(UserError, match="row 9002, column x: 'oops'"):
+        files.read(text + "oops;1;1\n")
