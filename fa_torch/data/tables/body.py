@@ -49,13 +49,15 @@ def _sums_up(column: Arrow, labelled: bool) -> bool:
     return bool(np.isclose(end[-1], [above.sum(), above.mean()][: 1 + labelled], 1e-3, 0).any())
 
 
-def _ends_in_totals(columns: list[Arrow]) -> bool:
+def _ends_in_totals(columns: list[Arrow], reading: Reading) -> bool:
     """Whether the last row adds up those above: in one column if it says so, else in all, and two at least."""
     last = [(as_text(column[-1:])[0].as_py() or "").strip() for column in columns[:200]]
     labelled = any(_TOTAL.fullmatch(cell) for cell in last)
     figures = [column for column, cell in zip(columns, last, strict=False) if re.search("[1-9]", cell)]
     if labelled:
         return any(_sums_up(column, True) for column in figures)
+    if reading.specs is not None:
+        return False  # Sums can agree by chance, and each row is owed a prediction.
     wordless = len(figures) == sum(cell not in ("", "0") for cell in last)
     return wordless and len(columns[0]) > 5 and len(figures) > 1 and all(_sums_up(c, False) for c in figures)
 
@@ -79,7 +81,7 @@ def assemble(
         only_end = not len(places) or places[-1] == len(places) - 1
         columns = [column[: len(places)] if only_end else column.take(places) for column in columns]
         rows = rows[kept]
-    if len(rows) and _ends_in_totals(columns):
+    if len(rows) and _ends_in_totals(columns, reading):
         notes.append(f"Left out row {rows[-1]}, which holds totals.")
         columns, rows = [column[:-1] for column in columns], rows[:-1]
 

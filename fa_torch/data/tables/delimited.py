@@ -120,6 +120,7 @@ def _by_width(lines: list[str], choices: list[str], reading: Reading) -> str | N
 def _sniff(lines: list[str], reading: Reading) -> str:
     from clevercsv import Detector
 
+    lines = [line for line in lines if not line.startswith("#")] or lines
     sample = [re.sub("[ \0]+", " ", line[:2000].strip(" \r\n")) for line in lines[:8] + lines[8:][-12:]]
     dialect = Detector().detect("\n".join(sample), delimiters=list(_SEPARATORS.values())) if sample else None
     if dialect is None and sample:
@@ -128,6 +129,8 @@ def _sniff(lines: list[str], reading: Reading) -> str:
     spaced = sum(bool(re.match(r"([-+.\deE]+ ){2}[-+.\deE]*\.", line)) for line in sample)
     if found == "\t" and 2 * spaced > len(sample):
         return " "  # Numbers lined up with both spaces and tabs.
+    if found == " " and " " not in sample[0] and not re.search(r"\d", "".join(sample)):
+        return ONE_COLUMN  # One name above phrases.
     return found or ","
 
 
@@ -189,7 +192,7 @@ def _row_by_row(
         if len(cells) != width:
             if (filled := span(cells)) and (len(cells) < named or filled > width):
                 raise reading.error(
-                    f"it has {max(filled, min(len(cells), named))} cells, but the table has {named} columns. "
+                    f"the table has {named} columns, but this row has {max(filled, min(len(cells), named))}. "
                     "Correct the row, and put quotes around any cell that holds the separator"
                     + (f"; or list it under {reading.section}.skip_rows." if reading.wanted is None else "."),
                     row,

@@ -1,5 +1,6 @@
 """What one column holds: numbers, dates or categories."""
 
+import re
 from dataclasses import replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -25,6 +26,7 @@ from fa_torch.data.tables.cells import (
 )
 
 Kind = Literal["number", "category", "date"]
+_DATE_NAME = re.compile(r"(.*(?<!to)[ _])?date", re.IGNORECASE)  # Its numbers may be 20240131 or 45322.
 _NO_NUMBER = (
     "is not a number. Correct it, list it under {section}.missing, or make the column a category in {section}.types"
 )
@@ -75,11 +77,17 @@ Typed = tuple[ColumnSpec, Cells, tuple[str, ...]]  # The spec, numbers or codes,
 
 def read_column(cells: Cells, request: Request) -> Typed:
     try:
-        return _read(cells, request)
+        spec, values, levels = _read(cells, request)
     except CellError as error:
         if request.trained:
             error.problem = _IN_NEW_TABLE.get(error.problem, error.problem)
         raise
+    if spec.kind == "number" and not request.forced and _DATE_NAME.fullmatch(spec.name):
+        store(values, spec, read := np.empty(len(values)))
+        days = dates.from_numbers(read)
+        if len(filled := days[~np.isnan(read)]) and np.all((filled >= 0) & (filled < 30_000)):  # Up to 2052.
+            return replace(spec, kind="date"), days, ()
+    return spec, values, levels
 
 
 def _read(cells: Cells, request: Request) -> Typed:

@@ -116,6 +116,9 @@ def _is_header(cells: list[str], below: list[Record], reading: Reading) -> bool:
 
 def _start(rows: list[Record], reading: Reading) -> int:
     """The first row that belongs to the table. Titles, notes and group names above it fill fewer cells."""
+    comments = next((at for at, (_, cells) in enumerate(rows) if not cells[0].startswith("#")), 0)
+    if comments and _only_words(rows[comments:], reading):
+        return comments
     body = rows[len(rows) // 2 :]
     used = set().union(*(_filled(cells) for _, cells in body))
     usual = Counter(len(_filled(cells)) for _, cells in body).most_common(1)[0][0]

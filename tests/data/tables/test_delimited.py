@@ -25,6 +25,7 @@ SAVED = {
     "old mac": CLEAN.replace("\n", "\r"),
     "separate accents": CLEAN.replace("ö", "o\u0308"),
     "title": "Sales, by town\n\n" + CLEAN,
+    "comments": "# By size, town, year\n# Draft\n" + CLEAN,
     "padded title": "Sales,,\n,,\n" + CLEAN,
     "export details": "Exported,2024-01-31\nBy,shop\n\n" + CLEAN,
     "group names": "Goods,,Money\n" + CLEAN,
@@ -49,9 +50,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(files, way):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.replace("250", "250,9"), "row 3: it has 4 cells, but the table has 3"),
-        (CLEAN.replace("100", "100,9"), "row 2: it has 4 cells"),
-        (CLEAN.replace(",250", ""), "row 3: it has 2 cells"),
+        (CLEAN.replace("250", "250,9"), "row 3: the table has 3 columns, but this row has 4"),
+        (CLEAN.replace("100", "100,9"), "row 2: .* has 4"),
+        (CLEAN.replace(",250", ""), "row 3: .* has 2"),
         (CLEAN.replace("250", '"250'), "row 3: a quote opens"),
         (CLEAN.replace("250", '"250').replace("Rome", '"Rome"'), "row 3: a quote opens"),
         ("", "empty"),
@@ -87,6 +88,16 @@ def test_a_sparse_first_row_without_a_header_is_data(files):
 
 def test_years_can_be_column_names(files):
     assert list(files.read("2019,2020,2021\n1,5,2\n4,4,9\n")) == ["2019", "2020", "2021"]
+
+
+def test_a_column_of_phrases_is_one_column(files):
+    assert files.read("town\nNew York\nLe Mans\nSan Jose\n") == {"town": ["New York", "Le Mans", "San Jose"]}
+
+
+def test_a_last_row_of_sums_needs_no_label(files):
+    rows = "".join(f"{n},{n * n}\n" for n in range(6))
+    assert files.read(f"a,b\n{rows}15,55\n")["a"] == list(range(6))
+    assert files.read(f"a,b\n{rows}15,56\n")["a"] == [*range(6), 15]
 
 
 def test_a_firm_called_total_is_no_row_of_totals(files):

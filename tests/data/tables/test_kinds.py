@@ -80,6 +80,11 @@ def test_keys_settle_what_cells_leave_open(files):
     assert files.read(table(["Rose", "rose"]), types={"x": "category"})["x"] == ["Rose", "rose"]
 
 
+def test_numbers_under_a_dates_name_are_dates_if_they_can_be(files):
+    cells = files.read("Date,sale_date,paid_to_date,due date\n45322,20240131,45322,7\n,,1,45322\n")
+    assert list(cells.values()) == [[19753, None], [19753, None], [45322, 1], [7, 45322]]
+
+
 def test_the_rest_of_the_file_settles_the_decimal_mark(files):
     assert files.read("a;b\n1,234;0,5\n")["a"] == [1.234]
     assert files.read("a;b\n1,234;0.5\n")["a"] == [1234]
