@@ -27,7 +27,7 @@ def learning_curves(task: Task[Any], curves: Mapping[int, Curves], order: list[i
         series = []
         for index in [index for index in order if tag in curves.get(index, {})][:_MOST_LINES]:
             steps, values = curves[index][tag]
-            mean, margin = mean_and_margin(values)
+            mean, margin = mean_and_margin(values.T)
             if np.isfinite(mean).any():
                 label = task.settings[index].label
                 series.append(Series(label=label, x=steps, y=mean, low=mean - margin, high=mean + margin))
