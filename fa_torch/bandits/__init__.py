@@ -1,0 +1,1 @@
+"""Contextual bandits: agents, simulated environments, the live bandit, and off-policy evaluation."""

@@ -1,0 +1,133 @@
+"""What the simulation and the live bandit ask of an agent."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any, Final
+
+import numpy as np
+
+from fa_torch.arrays import Array, State
+from fa_torch.bandits.exploration import OPTIMISM
+from fa_torch.bandits.inputs import Input
+from fa_torch.compiled.streams import stream_keys
+from fa_torch.config.bandit import AgentConfig
+
+# The columns of the (M, 4) table of what may differ between members.
+STRENGTH: Final = 0
+EPSILON: Final = 1
+FORGETTING: Final = 2
+PRIOR: Final = 3  # The ridge penalty, or the tabular agent's δ.
+
+_LIVE_SAMPLES = 64  # Thompson draws from which a live agent estimates its probabilities.
+_KINDS = {"ucb": "tabular:TabularAgent", "neural": "neural:NeuralAgent"}
+
+
+@dataclass(frozen=True)
+class Problem:
+    inputs: list[Input]
+    n_arms: int
+    rounds: int = 0  # 0 for a live bandit, which knows neither this
+    n_contexts: int = 0  # nor how many distinct contexts there are.
+    device: Any = "cpu"
+    precision: str = "float32"
+
+
+def shape(config: AgentConfig) -> tuple[Any, ...]:
+    """What the members of one stack must share."""
+    network = (config.explore, *config.hidden, config.replay, config.forgetting) if config.name == "neural" else ()
+    return config.name, config.degree, *network
+
+
+class Agent(ABC):
+    """M members that never affect one another. `decide`, `learn` and `correct` serve a stack of one.
+
+    A context x is (D,) float64, laid out as `problem.inputs`. A clock is a decision's number, counted from 1.
+    """
+
+    in_step = False  # Whether `play` must be given all members at once.
+
+    def __init__(self, configs: Sequence[AgentConfig], seeds: Sequence[int], problem: Problem) -> None:
+        self.configs, self.seeds, self.problem = configs, seeds, problem
+        self.streams = stream_keys(seeds, "choice")
+        self.sheets = np.zeros((len(seeds), 4, problem.n_arms))  # In the rows that `exploration` names.
+        self.every_arm = np.arange(problem.n_arms)
+        # One draw is Thompson sampling itself. The others serve only to tell its probabilities.
+        self.rule = OPTIMISM if not configs[0].samples else 1 if problem.rounds else _LIVE_SAMPLES
+        self.hyper = np.array([_hyper(config) for config in configs])
+        self.held: State = {}  # All that has been learned, with members along axis 0.
+
+    @classmethod
+    @abstractmethod
+    def cost(cls, config: AgentConfig, problem: Problem) -> tuple[float, float]:
+        """One member's bytes, and a guess at its seconds per round. Refuses one that is past a limit."""
+
+    @abstractmethod
+    def play(self, first: int, x: Array, rewards: Array, clock: int) -> Array:
+        """Members from `first` on choose and learn for n rounds. x: (m, n, D), rewards: (m, n, A). Returns (m, n)."""
+
+    @abstractmethod
+    def decide(self, x: Any, offered: Array) -> tuple[int, float]:
+        """A place in `offered`, and the probability with which it was drawn. It fills sheets[0]."""
+
+    @abstractmethod
+    def learn(self, x: Any, arm: int, reward: float, clock: int) -> None: ...
+
+    @abstractmethod
+    def correct(self, x: Any, arm: int, old: float, new: float, clock: int) -> None:
+        """Replace a reward that was learned."""
+
+    @abstractmethod
+    def _inherit(self, old: Any, to: Array, source: Array) -> None:
+        """Take what `old` learned. Its inputs at `source` are the ones at `to` here."""
+
+    def reshaped(self, inputs: list[Input], n_arms: int) -> "Agent":
+        """This agent with other inputs or further arms. A new input counts as 0 in all earlier contexts."""
+        new = make_agent(self.configs, self.seeds, replace(self.problem, inputs=inputs, n_arms=n_arms))
+        new.streams[:] = self.streams
+        new._inherit(self, *shared_places(inputs, self.problem.inputs))
+        return new
+
+    def state(self) -> State:
+        """All that has been learned, with members along axis 0."""
+        return self.held
+
+    def restore(self, state: State) -> None:
+        for name, array in self.held.items():
+            array[...] = state[name]
+
+    def diverged(self) -> Array:
+        return np.zeros(len(self.seeds), dtype=bool)
+
+    def _origins(self) -> Array:
+        """(M, D), as `scaling.shift` takes them."""
+        return np.tile(
+            [np.nan if entry.kind == "number" else 0.0 for entry in self.problem.inputs], (len(self.seeds), 1)
+        )
+
+
+def _hyper(config: AgentConfig) -> tuple[float, ...]:
+    rule = config.explore if config.name == "neural" else config.name
+    strength = {"squarecb": config.gamma, "epsilon": 0.0, "greedy": 0.0}.get(rule, config.alpha)
+    epsilon = 1.0 if rule == "uniform" else config.epsilon
+    return strength, epsilon, config.forgetting, config.delta if config.name == "ucb" else config.l2
+
+
+def shared_places(new: Sequence[Any], old: Sequence[Any]) -> tuple[Array, Array]:
+    """Where the items that both lists hold are, in each."""
+    before = {item: place for place, item in enumerate(old)}
+    pairs = [(place, before[item]) for place, item in enumerate(new) if item in before]
+    to, source = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
+    return to, source
+
+
+def kind_of(config: AgentConfig) -> type[Agent]:
+    """Imported on demand, so that a service with a linear agent never loads torch."""
+    module, _, name = _KINDS.get(config.name, "linear:LinearAgent").partition(":")
+    kind: type[Agent] = getattr(import_module(f"fa_torch.bandits.{module}"), name)
+    return kind
+
+
+def make_agent(configs: Sequence[AgentConfig], seeds: Sequence[int], problem: Problem) -> Agent:
+    return kind_of(configs[0])(configs, seeds, problem)

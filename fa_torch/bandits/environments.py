@@ -1,0 +1,172 @@
+"""Simulated environments. A seed fixes the contexts and the luck, whichever arms an agent plays."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from fa_torch.arrays import Array
+from fa_torch.bandits.inputs import Input
+from fa_torch.bandits.vectors import InputTable, check_magnitudes
+from fa_torch.compiled.jit import kernel, part
+from fa_torch.compiled.simd import dot
+from fa_torch.compiled.streams import below, bits_at, normal, stream_keys, uniform
+from fa_torch.config.bandit import EnvConfig
+from fa_torch.data.dataset import from_table
+from fa_torch.data.tables import read_table
+from fa_torch.errors import UserError
+from fa_torch.seeds import generator
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Rounds(NamedTuple):
+    x: Array  # (M, n, D)
+    expected: Array  # (M, n, A)
+    rewards: Array  # (M, n, A), of which an agent sees only the arm that it plays.
+
+
+class Environment(ABC):
+    """It has no state: any stretch of any seed's rounds can be drawn at any time."""
+
+    inputs: list[Input]
+    arms: list[str]
+    fingerprint = ""
+    note = ""
+
+    @property
+    def n_contexts(self) -> int:
+        """How many distinct contexts there are, where that is finite."""
+        return 0
+
+    @abstractmethod
+    def rounds(self, seeds: list[int], start: int, stop: int) -> Rounds: ...
+
+    def _blank(self, n_members: int, n_rounds: int) -> Rounds:
+        widths = len(self.inputs), len(self.arms), len(self.arms)
+        return Rounds(*(np.empty((n_members, n_rounds, width)) for width in widths))
+
+
+@kernel
+def _ads(keys: Array, start: int, rates: Array, stream: Array, x: Array, expected: Array, rewards: Array) -> None:
+    for m in range(len(keys)):
+        for t in range(x.shape[1]):
+            stream[0] = bits_at(keys[m], start + t)
+            page, luck = below(stream, 0, 4), uniform(stream, 0)
+            x[m, t, 0], x[m, t, 1] = page // 2, page % 2
+            for arm in range(len(rates)):
+                expected[m, t, arm], rewards[m, t, arm] = rates[arm, page], luck < rates[arm, page]
+
+
+class Ads(Environment):
+    """An article is in one of two newspapers and on one of two topics, and the reader may click on the ad."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        self._rates = np.array(config.click_rates, dtype=np.float64)
+        self.inputs = [Input("level", "newspaper", "wsj"), Input("level", "topic", "sports")]
+        self.arms = [f"ad{arm}" for arm in range(len(self._rates))]
+
+    @property
+    def n_contexts(self) -> int:
+        return 4
+
+    def rounds(self, seeds: list[int], start: int, stop: int) -> Rounds:
+        rounds = self._blank(len(seeds), stop - start)
+        _ads(stream_keys(seeds, "contexts"), start, self._rates, np.zeros(1, np.uint64), *rounds)
+        return rounds
+
+
+@kernel
+def _synthetic(
+    key: np.uint64, start: int, weights: Array, share: float, noise: float, stream: Array, x: Array, expected: Array,
+    rewards: Array,
+) -> None:  # fmt: skip
+    for t in range(len(x)):
+        stream[0] = bits_at(key, start + t)
+        for j in range(x.shape[1]):
+            x[t, j] = np.sqrt(12.0) * (uniform(stream, 0) - 0.5)
+        luck = noise * normal(stream, 0)
+        for arm in range(weights.shape[1]):
+            mean = dot(weights[0, arm], x[t], x.shape[1])
+            if share > 0:
+                mean += share * ((dot(weights[1, arm], x[t], x.shape[1]) ** 2 - 1) / np.sqrt(2.0) - mean)
+            expected[t, arm], rewards[t, arm] = mean, mean + luck
+
+
+class Synthetic(Environment):
+    """Uniform contexts of variance 1. An arm pays (1 - c) θ·x + c ((v·x)² - 1)/√2 for unit vectors θ and v."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        self._config = config
+        self.inputs = [Input("number" if config.standardize else "raw", f"x{j}") for j in range(config.features)]
+        self.arms = [f"arm{arm}" for arm in range(config.arms)]
+
+    def rounds(self, seeds: list[int], start: int, stop: int) -> Rounds:
+        config, rounds, stream = self._config, self._blank(len(seeds), stop - start), np.zeros(1, np.uint64)
+        for seed, key, *own in zip(seeds, stream_keys(seeds, "contexts"), *rounds, strict=True):
+            weights = generator(seed, "arms").normal(size=(2, config.arms, config.features))
+            weights /= np.sqrt(np.square(weights).sum(axis=2, keepdims=True))
+            _synthetic(key, start, weights, float(config.nonlinear), float(config.noise), stream, *own)
+        return rounds
+
+
+@part
+def _shuffled(key: np.uint64, place: int, count: int) -> int:
+    """Where a keyed permutation of range(count) sends a place: a Feistel network, walked until it is in range."""
+    half = 2
+    while 1 << (2 * half) < count:
+        half += 1
+    mask = (1 << half) - 1
+    while True:
+        left, right = place >> half, place & mask
+        for turn in range(8):
+            left, right = right, left ^ (int(np.int64(bits_at(key, 8 * right + turn))) & mask)
+        place = (left << half) | right
+        if place < count:
+            return place
+
+
+@kernel
+def _passes(keys: Array, start: int, count: int, rows: Array) -> None:
+    for m in range(len(keys)):
+        for t in range(rows.shape[1]):
+            rows[m, t] = _shuffled(bits_at(keys[m], (start + t) // count), (start + t) % count, count)
+
+
+class Labelled(Environment):
+    """Shuffled passes over a table. The arm of a row's class pays 1, and the others 0."""
+
+    def __init__(self, config: EnvConfig, frame: "pd.DataFrame | None") -> None:
+        if frame is None and config.path is None:
+            raise UserError("env.path is required: name the table to play.")
+        assert config.target is not None
+        table = read_table(config.path if frame is None else frame, config, section="env")
+        data = from_table(table, [config.target], classify=True)
+        check_magnitudes(data.inputs.numbers, data.inputs.number_names, table.source, data.rows)
+        self._classes = data.y[:, 0].astype(np.int64)
+        self._table = InputTable.of(data.inputs, config.min_category_rows, config.max_categories, config.standardize)
+        self.inputs, self.arms, self.fingerprint = self._table.inputs, list(data.classes), data.fingerprint()
+        self.note = " ".join(
+            [f"{len(data):,} rows, {len(self.inputs):,} inputs and {len(self.arms):,} arms.", *data.notes]
+        )
+
+    @cached_property
+    def n_contexts(self) -> int:
+        numbers = np.nan_to_num(self._table.numbers)
+        return len(np.unique(np.column_stack([numbers, self._table.ones, np.zeros(len(numbers))]), axis=0))
+
+    def rounds(self, seeds: list[int], start: int, stop: int) -> Rounds:
+        rows = np.empty((len(seeds), stop - start), dtype=np.int64)
+        _passes(stream_keys(seeds, "contexts"), start, len(self._classes), rows)
+        paid = (self._classes[rows][..., None] == np.arange(len(self.arms))).astype(np.float64)
+        return Rounds(self._table.vectors(rows), paid, paid)
+
+
+def make_environment(config: EnvConfig, frame: "pd.DataFrame | None" = None) -> Environment:
+    if config.name == "table":
+        return Labelled(config, frame)
+    if frame is not None:
+        raise UserError(f"env.name: {config.name} would not use the DataFrame. Set env.name: table and env.target.")
+    return Ads(config) if config.name == "ads" else Synthetic(config)

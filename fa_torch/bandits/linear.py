@@ -1,0 +1,96 @@
+"""LinUCB, linear Thompson sampling and the baselines: the arrays that the ridge kernels work on."""
+
+from collections.abc import Sequence
+from math import comb, nan
+from typing import Any
+
+import numpy as np
+
+from fa_torch import limits
+from fa_torch.arrays import Array
+from fa_torch.bandits import ridge
+from fa_torch.bandits.agent import Agent, Problem, shared_places
+from fa_torch.bandits.inputs import Input
+from fa_torch.config.bandit import AgentConfig
+from fa_torch.errors import UserError
+from fa_torch.features.polynomial import Term, all_terms, factors
+
+
+def _degree(config: AgentConfig) -> int:
+    return 0 if config.name == "uniform" else config.degree
+
+
+def terms_of(inputs: Sequence[Input], degree: int) -> list[Term]:
+    """The constant and every product of inputs, but none of two indicators of one key, which adds nothing."""
+
+    def is_new(term: Term) -> bool:
+        keys = [inputs[i].key for i in term if not inputs[i].is_number]
+        return len(set(keys)) == len(keys)
+
+    products = all_terms(len(inputs), degree, key="agent.degree")
+    return [(), *(filter(is_new, products) if degree > 1 else products)]
+
+
+def most_inputs(config: AgentConfig, wanted: int, terms: int) -> int:
+    """As many inputs as wanted, or as few as keep a polynomial within this many terms."""
+    while config.degree > 1 and comb(wanted + config.degree, config.degree) > terms:
+        wanted -= 1
+    return wanted
+
+
+class LinearAgent(Agent):
+    def __init__(self, configs: Sequence[AgentConfig], seeds: Sequence[int], problem: Problem) -> None:
+        super().__init__(configs, seeds, problem)
+        inputs, count = problem.inputs, len(seeds)
+        self._terms = terms_of(inputs, _degree(configs[0]))
+        size = len(self._terms)
+        scaled = np.array([any(inputs[i].kind == "number" for i in term) for term in self._terms])
+        self.held = {
+            "origin": self._origins(),
+            "moments": np.zeros((count, 5, size)),
+            "tally": np.zeros((count, 16)),  # Wider than needed, so that threads share no cache line.
+            "gram": np.zeros((count, problem.n_arms, size * size)),
+            "inverse": np.zeros((count, problem.n_arms, size * size)),
+            "targets": np.zeros((count, problem.n_arms, size)),
+        }
+        work = np.zeros((count, 3, max(size, len(inputs) + 1)))
+        table = factors(self._terms, len(inputs)) if size > 1 else np.full((1, 1), len(inputs))
+        self._model = (table, scaled, self.hyper, *self.held.values(), work, self.sheets, self.streams)
+        ridge.solve(self._model)
+
+    @classmethod
+    def cost(cls, config: AgentConfig, problem: Problem) -> tuple[float, float]:
+        size = len(terms_of(problem.inputs, _degree(config)))
+        if size > limits.RIDGE_TERMS:
+            raise UserError(
+                f"agent.degree: {config.degree} on {len(problem.inputs):,} inputs gives {size:,} terms; the limit is "
+                f"{limits.RIDGE_TERMS:,}. Use a lower degree, fewer inputs or agent.name: neural."
+            )
+        return 16.0 * problem.n_arms * size * (size + 1), (problem.n_arms + 4) * (2e-8 + 1e-10 * size**2)
+
+    def play(self, first: int, x: Array, rewards: Array, clock: int) -> Array:
+        arms = np.empty(x.shape[:2], dtype=np.int64)
+        ridge.play(self._model, self.rule, first, x, rewards, clock, self.every_arm, arms)
+        return arms
+
+    def decide(self, x: Any, offered: Array) -> tuple[int, float]:
+        return ridge.decide(self._model, self.rule, x, offered)
+
+    def learn(self, x: Any, arm: int, reward: float, clock: int) -> None:
+        ridge.learn(self._model, x, arm, reward, nan, clock)
+
+    def correct(self, x: Any, arm: int, old: float, new: float, clock: int) -> None:
+        ridge.learn(self._model, x, arm, new, old, clock)
+
+    def _named_terms(self) -> list[tuple[Input, ...]]:
+        return [tuple(sorted(self.problem.inputs[i] for i in term)) for term in self._terms]
+
+    def _inherit(self, old: "LinearAgent", to: Array, source: Array) -> None:
+        own, other, n_arms = self.held, old.held, old.problem.n_arms
+        own["origin"][:, to], own["tally"][:] = other["origin"][:, source], other["tally"]
+        to, source = shared_places(self._named_terms(), old._named_terms())
+        own["moments"][..., to] = other["moments"][..., source]
+        own["targets"][:, :n_arms, to] = other["targets"][..., source]
+        cells = (to[:, None] * len(self._terms) + to).ravel()
+        own["gram"][:, :n_arms, cells] = other["gram"][..., (source[:, None] * len(old._terms) + source).ravel()]
+        ridge.solve(self._model)

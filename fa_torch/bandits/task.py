@@ -1,0 +1,127 @@
+"""task: bandit. Plan the simulations of a study, score them, and save the best agent."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from fa_torch.arrays import unnest
+from fa_torch.bandits.agent import Problem, kind_of, make_agent, shape
+from fa_torch.bandits.environments import Environment, make_environment
+from fa_torch.bandits.saved import SavedAgent
+from fa_torch.bandits.simulation import Simulation
+from fa_torch.config import keys
+from fa_torch.config.bandit import BanditConfig
+from fa_torch.config.study import Study
+from fa_torch.devices import choose_device, require_memory
+from fa_torch.study import curves
+from fa_torch.study.exhibits import number
+from fa_torch.study.intervals import estimates
+from fa_torch.study.results import rank
+from fa_torch.study.task import Conclusion, Findings, Finished, Member, Scores, Stack, Task
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_STACK_BYTES = {"cpu": 2**28, "cuda": 2**31}
+_STACK_MEMBERS = {"cpu": 256, "cuda": 4096}
+_CACHED_NETWORKS = 32
+
+
+class BanditTask(Task[BanditConfig]):
+    step_name = "round"
+
+    def __init__(self, study: Study[BanditConfig], frame: "pd.DataFrame | None") -> None:
+        super().__init__(study)
+        known: dict[str, Environment] = {}
+        self._environments: list[Environment] = []
+        self._problems: list[Problem] = []
+        self._costs: list[tuple[float, float]] = []
+        for config in (setting.config for setting in self.settings):
+            if (name := repr(config.env)) not in known:
+                known[name] = make_environment(config.env, frame)
+            found = known[name]
+            n_contexts = found.n_contexts if config.agent.name == "ucb" else 0
+            problem = Problem(found.inputs, len(found.arms), config.rounds, n_contexts, precision=config.precision)
+            cost = kind_of(config.agent).cost(config.agent, problem)
+            require_memory(2 * cost[0], "one agent", "Use fewer arms or inputs, or lower agent.hidden or agent.replay.")
+            self._environments.append(found)
+            self._problems.append(problem)
+            self._costs.append(cost)
+        self.fingerprint = "".join(found.fingerprint for found in known.values())
+        self.notes = list(dict.fromkeys(found.note for found in known.values() if found.note))
+
+    def _device(self, setting: int) -> torch.device:
+        """Only networks can use a GPU."""
+        config = self.settings[setting].config
+        if config.agent.name != "neural":
+            return torch.device("cpu")
+        alike = sum(other.config.agent.name == "neural" for other in self.settings) * config.seeds
+        return choose_device(config.device, self._costs[setting][1] * alike * config.rounds, 4 * config.rounds)
+
+    def plan(self, workers: int) -> list[list[int]]:
+        shapes = [
+            (id(found), setting.config.rounds, shape(setting.config.agent))
+            for found, setting in zip(self._environments, self.settings, strict=True)
+        ]
+
+        def most(member: Member) -> int:
+            config = self.settings[member.setting].config
+            on_gpu = config.agent.name == "neural" and (
+                config.device == "cuda" or self._device(member.setting).type == "cuda"
+            )
+            kind = "cuda" if on_gpu else "cpu"
+            count = _CACHED_NETWORKS if config.agent.name == "neural" and not on_gpu else _STACK_MEMBERS[kind]
+            return min(count, int(_STACK_BYTES[kind] / self._costs[member.setting][0]))
+
+        return self.partition(lambda member: shapes[member.setting], most, workers)
+
+    def build(self, members: list[int]) -> Stack:
+        own = [self.members[place] for place in members]
+        setting = own[0].setting
+        problem = replace(self._problems[setting], device=self._device(setting))
+        configs = [self.settings[member.setting].config.agent for member in own]
+        agent = make_agent(configs, [member.seed for member in own], problem)
+        saved = [m for m, member in enumerate(own) if member.seed == self.config.seed]
+        return Simulation(agent, self._environments[setting], self._costs[setting][1], saved)
+
+    def score(self, finished: list[Finished]) -> Scores:
+        metrics = {name: self.collect(finished, name) for name in self.config.metrics()}
+        return self.over_seeds(metrics, self.collect(finished, "diverged") > 0)
+
+    def remedy(self) -> str:
+        return "Lower agent.lr."
+
+    def conclude(self, findings: Findings) -> Conclusion:
+        best, config = findings.best, self.settings[findings.best].config
+        place = int(self.places()[best][0])
+        [stack] = [stack for stack in findings.finished if place in stack.members]
+        idle = keys.idle_keys(config, config.unused())
+        agent = {name: v for name, v in keys.values(config.agent, "agent.").items() if name not in idle}
+        state = unnest(f"agent{stack.members.index(place)}", stack.outcome)
+        found = self._environments[best]
+        SavedAgent(agent, found.inputs, found.arms, config.rounds, state).write(findings.folder)
+        curves.write_parquet(self, findings.finished, findings.folder / "curves.parquet")
+        return Conclusion(self._headline(findings), ["regret", "reward"])
+
+    def _headline(self, findings: Findings) -> list[str]:
+        best, scores = self.settings[findings.best], findings.scores
+        regret, reward = (scores.settings[findings.best][name] for name in ("regret", "reward"))
+        interval = f" (95% interval {number(regret.low)} to {number(regret.high)})" if self.config.seeds > 1 else ""
+        name = f"The best setting, {best.label}," if best.swept else f"The {best.config.agent.name} agent"
+        lines = [
+            f"{name} has a regret of {number(regret.value)}{interval} after {best.config.rounds:,} rounds, "
+            f"and a mean reward of {number(reward.value)}."
+        ]
+        if len(self.settings) > 1 and self.config.seeds > 1:
+            second, places, select = rank(self, scores)[1], self.places(), self.study.select
+            values = scores.members[select]
+            [gap] = estimates((values[places[second]] - values[places[findings.best]])[None])
+            if np.isfinite(gap.low):
+                verdict = "so the two are level" if gap.low <= 0 <= gap.high else "so the difference is clear"
+                lines.append(
+                    f"Seed for seed, the {select} of the next, {self.settings[second].label}, differs by "
+                    f"{number(gap.value)} ({number(gap.low)} to {number(gap.high)}), {verdict}."
+                )
+        return lines
