@@ -5,9 +5,10 @@ import time
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from fa_torch.config.study import Source, Study, read_study
+from fa_torch.errors import UserError
 from fa_torch.study.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -62,3 +63,23 @@ def load(run: Place, **choices: Any) -> Any:
 
     finished = Run(Path(run).expanduser())
     return import_module(f"fa_torch.{_MODULES[finished.summary['task']]}").load(finished.path, **choices)
+
+
+def predict(run: Place, table: Place, out: Path | BinaryIO) -> int:
+    """Write the table's own columns and then the predictions, as CSV. Returns the number of rows."""
+    from fa_torch.supervised.predictor import Predictor
+
+    if isinstance(out, Path) and out.suffix.lower() in (".xlsx", ".xls", ".parquet"):
+        raise UserError(f"--out {out}: predictions are written as CSV. Name a .csv file.")
+    if not isinstance(model := load(run), Predictor):
+        raise UserError(f"{run} is not a regression or classification run. Use fa_torch.load to get its agent.")
+    if isinstance(out, Path) and out.exists() and model.data.path and Path(model.data.path).resolve() == out.resolve():
+        raise UserError(f"--out {out} is the table that this run was trained on. Choose another file.")
+    return model.write(table, out)
+
+
+def starter_config(table: Place, targets: Sequence[str], overrides: Sequence[str] = ()) -> str:
+    """A short commented config that suits the table."""
+    from fa_torch.supervised.starter import starter
+
+    return starter(Path(table), list(targets), overrides)

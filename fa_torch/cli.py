@@ -57,6 +57,34 @@ def train(
 
 
 @app.command()
+def predict(
+    run: RunFolder,
+    table: Annotated[Path, typer.Argument(help="The rows to predict.")],
+    out: Annotated[Path | None, typer.Option(help="A CSV file to write; by default, standard output.")] = None,
+) -> None:
+    """Write a table's own columns, then the run's predictions."""
+    from fa_torch import api
+
+    count = api.predict(run, table, out or sys.stdout.buffer)
+    if out:
+        print(f"Wrote {count:,} predictions to {out}")
+
+
+@app.command()
+def init(
+    table: Annotated[Path, typer.Argument(help="Your table.")],
+    target: Annotated[list[str], typer.Option(help="The column to predict. Repeat it for several.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Keys such as data.missing=-200.")
+    ] = None,
+) -> None:
+    """Print a starter config for a table."""
+    from fa_torch import api
+
+    sys.stdout.buffer.write(api.starter_config(table, target, overrides or ()).encode())
+
+
+@app.command()
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Finished run folders.")],
     out: Annotated[Path, typer.Option(help="Where a comparison goes.")] = Path("comparison.html"),

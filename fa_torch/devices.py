@@ -30,6 +30,11 @@ def choose_device(wanted: str | torch.device, cpu_seconds: float = 0.0, steps: f
     return device
 
 
+def real_type(precision: str) -> torch.dtype:
+    """The dtype of the weights. Lower precisions apply to matrix products alone."""
+    return torch.float64 if precision == "float64" else torch.float32
+
+
 def describe(device: torch.device) -> str:
     return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
 

@@ -56,10 +56,10 @@ def spread(work: Callable[[int, int], object], count: int, seconds: float = 1.0)
             other.result()
 
 
-def each(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def each(work: Callable[[T], R], items: Iterable[T], seconds: float = 1.0) -> list[R]:
     """[work(item) for item in items], on all threads. `work` must release the GIL to gain."""
     todo = list(items)
-    if len(todo) < 2 or n_threads() == 1:
+    if len(todo) < 2 or n_threads() == 1 or seconds < 10 * _WAKE_SECONDS:
         return [work(item) for item in todo]
     with ThreadPoolExecutor(n_threads()) as pool:
         return list(pool.map(work, todo))

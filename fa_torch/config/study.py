@@ -68,7 +68,7 @@ class Study(Generic[C]):
         return self.config.select or next(iter(self.config.metrics()))
 
 
-def _parse_overrides(overrides: Sequence[str]) -> list[tuple[str, Any]]:
+def parse_overrides(overrides: Sequence[str]) -> list[tuple[str, Any]]:
     parsed = []
     for override in overrides:
         name, equals, value = override.partition("=")
@@ -130,7 +130,7 @@ def _expand(schema: type[C], base: Flat, grids: list[Grid]) -> tuple[list[Settin
 def _read(tree: Any, folder: Path, overrides: Sequence[str], name: str) -> Study[Any]:
     if not isinstance(tree, dict):
         raise UserError("a config should be keys and values, starting with one such as `task: regression`.")
-    changes = _parse_overrides(overrides)
+    changes = parse_overrides(overrides)
     schema = schema_of(dict(changes).get("task", tree.get("task")))
     grids = read_grids(schema, tree.pop("sweep", None), folder)
     base = {key: keys.anchor(schema, key, value, folder) for key, value in keys.flatten(schema, tree).items()}

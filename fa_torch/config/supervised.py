@@ -42,7 +42,7 @@ class DataConfig(TableConfig):
     positive: Name | None = key(None, "The positive one of two classes. The default is the rarer.")
     standardize: bool = key(True, "Centre and scale the inputs, and then each polynomial term.")
     transform: Literal["none", "quantile"] = key("none", "quantile maps each numeric input to a normal shape.")
-    min_category_rows: Count = key(5, "Categories with fewer training rows than this are pooled.")
+    min_category_rows: Count = key(5, "Categories with fewer training rows, and under 1% of them, are pooled.")
     max_categories: Count = key(100, "Most one-hot columns per column; rarer ones are pooled.", le=limits.CATEGORIES)
     clinical: bool = key(False, "Add tumour size and lymph nodes to the inputs.", when={"name": ("wpbc",)})
     coefficients: list[float] = key(
@@ -114,7 +114,9 @@ class SupervisedConfig(TaskConfig):
     def unused(self) -> dict[str, str]:
         idle = {}
         if self.data.name != "table":
-            idle["data.path"] = f"data.name is {self.data.name}, which is built in"
+            reading = [f"data.{name}" for name in TableConfig.model_fields if name != "drop"]
+            names = [*reading, "validation.group", "validation.time"]
+            idle |= dict.fromkeys(names, f"data.name is {self.data.name}, which is built in")
         if self.task == "regression":
             idle["data.positive"] = "the task is regression"
         if self.model.terms is not None:
@@ -160,5 +162,7 @@ class SupervisedConfig(TaskConfig):
             raise UserError(
                 "validation.folds: loo would train on later rows than validation.time allows. Give a count."
             )
+        if validation.time is not None and validation.group is not None:
+            raise UserError("validation.time and validation.group each decide the splits. Keep one of them.")
         if self.threshold == "auto" and validation.folds is None:
             raise UserError("threshold: auto needs out-of-fold predictions. Set validation.folds, or give a number.")

@@ -29,6 +29,8 @@ _LOOKS: dict[str, dict[str, Any]] = {
     "dashed": {"linestyle": "--"},
     "marked": {"marker": "o", "markersize": 3},
     "points": {"linestyle": "", "marker": "o", "markeredgewidth": 0},
+    "data": {"linestyle": "", "marker": "o", "markersize": 3.5, "color": "0.15"},
+    "faint": {"color": "0.75", "linewidth": 0.7, "zorder": 1},
     "guide": {"linestyle": ":", "color": "0.4"},
 }
 

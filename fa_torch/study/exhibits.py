@@ -29,7 +29,7 @@ class Series(_Plain):
     y: Numbers
     low: Numbers | None = None
     high: Numbers | None = None
-    style: Literal["line", "dashed", "points", "marked", "guide"] = "line"
+    style: Literal["line", "dashed", "points", "marked", "guide", "data", "faint"] = "line"
 
 
 class Surface(_Plain):

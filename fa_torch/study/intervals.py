@@ -13,18 +13,31 @@ class Estimate(NamedTuple):
     high: float = np.nan
 
 
-def mean_and_margin(samples: Array) -> tuple[Array, Array]:
-    """Over the last axis, leaving out NaN: the mean, and half the width of Student's 95% interval."""
+def margin_of(variance: Array, count: Array) -> Array:
+    """Half the width of Student's 95% interval for the mean of `count` samples with this variance."""
     from scipy.special import stdtrit
 
-    present = ~np.isnan(samples)
-    count = present.sum(axis=-1)
-    with np.errstate(all="ignore"):
-        mean = np.where(present, samples, 0).sum(axis=-1) / count
-        squares = np.where(present, samples - mean[..., None], 0) ** 2
-        error = np.sqrt(squares.sum(axis=-1) / (count - 1) / count)
     counts, places = np.unique(count, return_inverse=True)
-    return mean, error * stdtrit(counts - 1, 0.975)[places].reshape(count.shape)
+    with np.errstate(all="ignore"):
+        margin: Array = np.sqrt(variance / count) * stdtrit(counts - 1, 0.975)[places].reshape(count.shape)
+    return margin
+
+
+def mean_of(samples: Array) -> Array:
+    """Over the last axis, leaving out NaN."""
+    present = ~np.isnan(samples)
+    with np.errstate(all="ignore"):
+        mean: Array = np.where(present, samples, 0).sum(axis=-1) / present.sum(axis=-1)
+    return mean
+
+
+def mean_and_margin(samples: Array) -> tuple[Array, Array]:
+    """Over the last axis, leaving out NaN: the mean, and half the width of its 95% interval."""
+    mean, present = mean_of(samples), ~np.isnan(samples)
+    count = np.asarray(present.sum(axis=-1))
+    with np.errstate(all="ignore"):
+        variance = (np.where(present, samples - np.expand_dims(mean, -1), 0) ** 2).sum(axis=-1) / (count - 1)
+    return mean, margin_of(variance, count)
 
 
 def estimates(samples: Array) -> list[Estimate]:

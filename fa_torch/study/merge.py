@@ -31,7 +31,7 @@ def merge(
 ) -> None:
     scores = task.score(finished)
     if scores.diverged.all() and (remedy := task.remedy()):
-        raise AllDiverged(f"Training diverged for every member. {remedy}")
+        raise AllDiverged(f"Every member diverged. {remedy}")
     order = results.rank(task, scores)
     conclusion = task.conclude(Findings(order[0], scores, finished, folder, driver.further))
     results.write_tables(task, scores, order, conclusion.metrics, folder)

@@ -78,7 +78,7 @@ class Descent:
             "train": np.full((count, len(self.points)), np.nan),
             "valid": np.full((count, len(self.points)), np.nan),
         }
-        if isinstance(model, Network) and model.sizes == (1, 1):  # Two weights: their path can be drawn.
+        if isinstance(model, Network) and model == Network((1, 1)):  # Two weights: their path can be drawn.
             self.book["path"] = np.repeat(self._line()[:, None], len(self.points) + 1, axis=1)
         keeps = self.fit.average > 0 or self._patience.any()
         self._kept = self.learner.weights[:, : None if keeps else 0].clone()  # The best, or the late mean.

@@ -5,16 +5,12 @@ import os
 import torch
 from torch import Tensor, nn
 
+from fa_torch.devices import real_type
 from fa_torch.training.autograd import GraphLearner
 from fa_torch.training.explicit import ExplicitLearner
 from fa_torch.training.layout import Network
 from fa_torch.training.learner import Learner, Rule
 from fa_torch.training.modules import ModuleLearner
-
-
-def real_type(precision: str) -> torch.dtype:
-    """The dtype of the weights. Lower precisions apply to matrix products alone."""
-    return torch.float64 if precision == "float64" else torch.float32
 
 
 def make_learner(

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -73,6 +74,11 @@ class Learner(ABC):
     def weights(self) -> Tensor:
         """(M, P). Change it in place only."""
         return self.store[0]
+
+    @cached_property
+    def first_member(self) -> list[Tensor]:
+        """A view of each block of member 0's weights."""
+        return self.layout.views(self.weights[0])
 
     @abstractmethod
     def tables(self, x: Array, y: Array, source: Array) -> Tables:

@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fa_torch.arrays import Array
+from fa_torch.errors import UserError
+from fa_torch.seeds import seed_sequence
 from fa_torch.training import rules
 from fa_torch.training.autograd import AutogradLearner
 from fa_torch.training.layout import module_layout, module_tensors
@@ -27,6 +29,23 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
     finally:
         source.set_state(before)
+
+
+def starting(seed: int, start: int) -> AbstractContextManager[None]:
+    """Within this, modules draw the first weights of a member's given start."""
+    return seeded(int(seed_sequence(seed, f"start {start}").generate_state(1)[0]), torch.device("cpu"))
+
+
+def restarted(module: nn.Module, seed: int, start: int) -> nn.Module:
+    """A copy in which every layer that knows how has drawn its weights anew."""
+    fresh = copy.deepcopy(module).cpu()
+    resets = [reset for part in fresh.modules() if callable(reset := getattr(part, "reset_parameters", None))]
+    if not resets:
+        raise UserError("restarts needs a model whose layers have a reset_parameters method.")
+    with starting(seed, start):
+        for reset in resets:
+            reset()
+    return fresh
 
 
 class ModuleLearner(AutogradLearner):

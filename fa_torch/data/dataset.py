@@ -1,0 +1,159 @@
+"""Labelled rows: inputs, targets, and what the splits must respect."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import xxhash
+
+from fa_torch import limits
+from fa_torch.arrays import Array
+from fa_torch.data.columns import Columns, ColumnSpec
+from fa_torch.data.tables import Table
+from fa_torch.errors import UserError, suggest
+
+
+@dataclass(frozen=True)
+class Dataset:
+    inputs: Columns
+    y: Array  # (N, K) float64. For classification, K is 1 and the values are places in `classes`.
+    targets: tuple[ColumnSpec, ...]
+    rows: Array  # Each row's number in its source.
+    classes: tuple[str, ...] = ()  # Of two, the positive one is last.
+    groups: Array | None = None
+    times: Array | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @property
+    def n_out(self) -> int:
+        """A model's outputs: one logit stands for two classes."""
+        return len(self.classes) if len(self.classes) > 2 else self.y.shape[1]
+
+    def take(self, rows: Array) -> "Dataset":
+        groups, times = (None if values is None else values[rows] for values in (self.groups, self.times))
+        return replace(
+            self, inputs=self.inputs.take(rows), y=self.y[rows], rows=self.rows[rows], groups=groups, times=times
+        )
+
+    def fingerprint(self) -> str:
+        """A hash of all that training reads."""
+        inputs = self.inputs
+        digest = xxhash.xxh3_128(
+            repr((inputs.number_names, inputs.category_names, inputs.levels, self.classes)).encode()
+        )
+        for values in (inputs.numbers.T, inputs.codes.T, self.y, self.groups, self.times):
+            if values is not None and values.size:
+                digest.update(np.ascontiguousarray(values).data)
+        return digest.hexdigest()
+
+
+def order_classes(
+    levels: Sequence[str], codes: Array, numeric: bool, positive: str | None, key: str
+) -> tuple[str, ...]:
+    """The classes that occur, in their natural order, but with the positive one of two last."""
+    counts = dict(zip(levels, np.bincount(codes, minlength=len(levels)).tolist(), strict=True))
+    classes = sorted((level for level in levels if counts[level]), key=float if numeric else str)
+    if len(classes) < 2:
+        raise UserError(f"{key}: every row has the class {classes[0]!r}, so there is nothing to tell apart.")
+    if len(classes) > limits.CLASSES or (numeric and len(classes) > max(20, len(codes) / 2)):
+        raise UserError(
+            f"{key} has {len(classes):,} different values, too many for classes (the limit is {limits.CLASSES:,}). "
+            "If it is a quantity, set task: regression."
+        )
+    if positive is not None and len(classes) > 2:
+        raise UserError(f"data.positive: {positive!r} needs two classes, and there are {len(classes)}. Remove it.")
+    if positive is not None and positive not in classes:
+        spellings = [name for name in classes if name.lower() == positive.lower().removesuffix(".0")]
+        if len(spellings) != 1:
+            raise UserError(f"data.positive: {positive!r} is not a class. {suggest(positive, classes)}")
+        positive = spellings[0]
+    if len(classes) == 2 and (positive == classes[0] or (positive is None and counts[classes[0]] < counts[classes[1]])):
+        classes.reverse()
+    return tuple(classes)
+
+
+def _class_places(found: Columns, classes: Sequence[str]) -> Array:
+    """(N, 1): NaN where the class is missing, and -1 where it is none of these."""
+    places = [classes.index(level) if level in classes else -1 for level in found.levels[0]]
+    return np.array([*places, np.nan])[found.codes]
+
+
+def _key_column(table: Table, name: str | None, key: str, present: Array) -> Array | None:
+    if name is None:
+        return None
+    table.require([name], key)
+    found = table.columns([name], {name: "category"} if key == "validation.group" else None)
+    if key == "validation.time" and found.category_names:
+        raise UserError(f"{key}: {name} holds neither numbers nor dates. Force one with data.types.")
+    values = found.numbers[:, 0] if found.number_names else np.where(found.codes[:, 0] < 0, np.nan, found.codes[:, 0])
+    if (empty := np.isnan(values) & present).any():
+        raise UserError(f"{key}: row {table.rows[empty.argmax()]} has no {name}. Fill it in, or remove the row.")
+    return values
+
+
+def _without_unlabelled(data: Dataset, source: str) -> Dataset:
+    present = ~np.isnan(data.y).any(axis=1)
+    if not present.any():
+        raise UserError(f"{source}: no row has a value for {', '.join(spec.name for spec in data.targets)}.")
+    if present.all():
+        return data
+    data.notes.append(f"Left out {(~present).sum():,} rows of {source} that have no target.")
+    return data.take(np.flatnonzero(present))
+
+
+def from_table(
+    table: Table,
+    targets: Sequence[str],
+    classify: bool,
+    *,
+    positive: str | None = None,
+    group: str | None = None,
+    time: str | None = None,
+) -> Dataset:
+    """Every column but the targets, the group and those dropped is an input."""
+    key = f"{table.section}.target"
+    table.require(targets, key)
+    found = table.columns(targets, dict.fromkeys(targets, "category") if classify else None)
+    if classify and not found.category_names:
+        raise UserError(f"{table.section}.types makes the target {targets[0]} a number, but classes are categories.")
+    if not classify and (words := [spec for spec in found.specs if spec.kind != "number"]):
+        raise UserError(f"{key}: {words[0].name} does not hold numbers. For labels, set task: classification.")
+    classes: tuple[str, ...] = ()
+    y = np.ascontiguousarray(found.numbers)
+    if classify:
+        if (labelled := found.codes[found.codes >= 0]).size:
+            classes = order_classes(found.levels[0], labelled, found.specs[0].numeric, positive, f"{key}: {targets[0]}")
+        y = _class_places(found, classes)
+    present = ~np.isnan(y).any(axis=1)
+    groups = _key_column(table, group, "validation.group", present)
+    times = _key_column(table, time, "validation.time", present)
+    names = table.inputs([*targets, *([group] if group else [])])
+    if not names:
+        raise UserError(f"{table.source} has no input columns besides the target and those dropped.")
+    notes = [*table.notes, *([f"Dropped: {', '.join(table.options.drop)}."] if table.options.drop else [])]
+    data = Dataset(table.columns(names), y, found.specs, table.rows, classes, groups, times, notes)
+    return _without_unlabelled(data, table.source)
+
+
+def like(data: Dataset, table: Table) -> Dataset:
+    """Further labelled rows, read as the data set's own were."""
+    table.require([spec.name for spec in data.targets], "validation.test")
+    found = table.read_as(data.targets)
+    y = _class_places(found, data.classes) if data.classes else np.ascontiguousarray(found.numbers)
+    if data.classes and (unknown := y[:, 0] == -1).any():
+        row = unknown.argmax()
+        label = found.levels[0][found.codes[row, 0]]
+        raise UserError(f"{table.source}, row {table.rows[row]}: the class {label!r} is not in the training data.")
+    more = Dataset(table.read_as(data.inputs.specs), y, data.targets, table.rows, data.classes)
+    return _without_unlabelled(more, table.source)
+
+
+def from_arrays(x: Array, y: Array, names: Sequence[str], target: str, classes: tuple[str, ...] = ()) -> Dataset:
+    inputs = Columns(tuple(ColumnSpec(name, "number") for name in names), x, np.empty((len(x), 0), np.int32), ())
+    y = np.asarray(y, dtype=np.float64).reshape(len(x), -1)
+    names = [target] if y.shape[1] == 1 else [f"{target}{i}" for i in range(y.shape[1])]
+    specs = tuple(ColumnSpec(name, "category" if classes else "number") for name in names)
+    return Dataset(inputs, y, specs, np.arange(1, len(x) + 1), classes)

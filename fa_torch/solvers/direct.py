@@ -1,0 +1,45 @@
+"""An exact fit of one linear layer to arrays, which scales nothing."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fa_torch.arrays import Array
+from fa_torch.config.fit import FitConfig
+from fa_torch.devices import choose_device
+from fa_torch.errors import UserError
+from fa_torch.solvers import roots
+from fa_torch.solvers.fits import FAILURES, fit_classes, fit_regression
+
+
+@torch.no_grad()
+def fit_layer(layer: nn.Linear, x: Array, y: Array, classify: bool, fit: FitConfig, wanted: str | torch.device) -> None:
+    """x: (N, D) and y: (N, K), both float64. Classes are 0, 1, ..."""
+    (n_rows, n_in), intercept = x.shape, layer.bias is not None
+    device = choose_device(wanted, n_rows * n_in * min(n_rows, n_in) / 2e10)
+    l1, l2 = (np.array([value]) for value in fit.penalties(n_rows, classify))
+    shift, y_shift = (np.median(values[:: max(1, n_rows // 31)], axis=0) * intercept for values in (x, y))
+    step = max(256, 2**19 // (n_in + 1))
+
+    def chunks() -> Iterator[Tensor]:
+        for rows in (slice(start, start + step) for start in range(0, n_rows, step)):
+            yield torch.from_numpy(np.column_stack([np.ones(len(x[rows])), x[rows] - shift, y[rows] - y_shift])).to(
+                device
+            )
+
+    root = roots.root(chunks, n_rows, 1 + n_in + y.shape[1], penalised=classify or bool(l1 or l2))
+    system = roots.standardise(root, n_rows, y.shape[1], intercept, torch.zeros(n_in, dtype=torch.bool, device=device))
+    if classify:
+        labels = torch.tensor(y[:, 0], device=device).long()
+        n_out, y_shift = layer.out_features, np.zeros(1)
+        fits = fit_classes(system, lambda: (chunk[:, 1:] for chunk in chunks()), labels, n_out, l1, l2)
+    else:
+        fits = fit_regression(system, l1, l2)
+    if fits.status[0]:
+        raise UserError(FAILURES[fits.status[0]].replace("fit.", ""))
+    solution = fits.solutions[0].cpu().numpy()
+    layer.weight.copy_(torch.as_tensor(solution[1:].T))
+    if intercept:
+        layer.bias.copy_(torch.as_tensor(solution[0] + y_shift - shift @ solution[1:]))

@@ -1,0 +1,102 @@
+"""Least squares and ridge, for any number of penalties from one singular value decomposition."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fa_torch.solvers.roots import System
+
+_KERNEL_CONDITION = 1e5
+
+
+def _wide_svd(system: System) -> tuple[Tensor, Tensor] | None:
+    """u and s from the small matrix z z', if that is well conditioned."""
+    kernel = system.z @ system.z.T
+    if system.ones is not None:  # Centring leaves one null direction. Lift it to the top, and drop it there.
+        kernel.addr_(system.ones, system.ones, alpha=2 * float(torch.linalg.matrix_norm(kernel)))
+    squares, u = torch.linalg.eigh(kernel)
+    if system.ones is not None:
+        squares, u = squares[:-1], u[:, :-1]
+    if len(squares) == 0 or not squares[0] * _KERNEL_CONDITION > squares[-1]:
+        return None
+    return u, squares.sqrt()
+
+
+class Spectrum:
+    """z = u diag(s) v', without the directions that are zero to rounding."""
+
+    def __init__(self, system: System, penalised: bool) -> None:
+        self.system, z = system, system.z
+        self.only_unpenalised = False  # The columns were rescaled, which only plain least squares ignores.
+        if z.shape[1] > 2 * len(z) and (found := _wide_svd(system)):
+            self.u, self.s = found
+            return
+        # Columns of very different sizes must not hide one another, so judge the rank with all at size 1.
+        size = torch.linalg.vector_norm(z, dim=0)
+        uneven = len(size[size > 0]) > 0 and size.max() > 1e3 * size[size > 0].min()
+        balance = 1 / size.masked_fill(size == 0, 1) if uneven else None
+        u, s, vh = torch.linalg.svd(z if balance is None else z * balance, full_matrices=False)
+        rank = int((s > s[:1] * max(system.n_rows, z.shape[1], 16) * torch.finfo(z.dtype).eps).sum())
+        rank = min(rank, system.n_rows - (system.ones is not None))
+        if balance is not None and (penalised or rank < int((size > 0).sum())):
+            order = size.argsort(descending=True)  # Large columns first keeps the small ones' digits.
+            q, r = torch.linalg.qr(z[:, order])
+            vh, s, u = (part.mT if part.ndim == 2 else part for part in torch.linalg.svd(r.T, full_matrices=False))
+            u, vh, balance = q @ u, vh[:, order.argsort()], None
+        self.u, self.s, self.only_unpenalised = u[:, :rank], s[:rank], balance is not None
+        self.__dict__["v"] = vh[:rank].T if balance is None else vh[:rank].T * balance[:, None]
+
+    @property
+    def rank(self) -> int:
+        return len(self.s)
+
+    @cached_property
+    def v(self) -> Tensor:
+        """(T, rank), with z v = u diag(s)."""
+        return self.system.z.T @ (self.u / self.s)
+
+    def ridge_path(self, penalty: Tensor) -> Tensor:
+        """Minimise |y - z w|² + penalty |w|² for each penalty, with least norm at 0. (P,) -> (P, T, K)."""
+        gain = self.s / (self.s.square() + penalty[:, None])
+        scores = gain.T[:, :, None] * (self.u.T @ self.system.y)[:, None]  # (rank, P, K)
+        flat = scores.flatten(1)
+        w = self.v @ flat if "v" in self.__dict__ else self.system.z.T @ ((self.u / self.s) @ flat)
+        return w.view(len(w), *scores.shape[1:]).transpose(0, 1)
+
+    def left_out(self, penalty: Tensor, rows: Iterable[tuple[Tensor, Tensor]]) -> Iterable[tuple[Tensor, Tensor]]:
+        """Leave-one-out without refitting. For each chunk of (features, targets), in the root's order:
+
+        the residual of each row under the fit to all the others, (n, P, K), and over the chunk's rows
+        the sum of those fits' squared errors on their own N - 1 rows, (P, K).
+        """
+        system, n = self.system, self.system.n_rows
+        squares = self.s.square()[:, None]
+        ridge = penalty * (n - 1) / n  # Each refit averages its loss over N - 1 rows.
+        rest = ridge / (squares + ridge)  # (rank, P): the share of each direction that is not fitted.
+        scores = self.u.T @ system.y * n**0.5  # (rank, K)
+        total = n * (system.y - self.u @ (self.u.T @ system.y)).square().sum(dim=0) + rest.square().T @ scores.square()
+        error_maps = (rest[:, :, None] * scores[:, None]).flatten(1)
+        kept_maps = (((1 - rest) * rest)[:, :, None] * scores[:, None]).flatten(1)
+        shape, start = (-1, len(penalty), scores.shape[1]), 0
+        basis = None if len(system.z) == n else self.v * system.gain[:, None] / (self.s * n**0.5)
+        noise = (
+            50 * torch.finfo(scores.dtype).eps * (1 if basis is None or not self.rank else self.s.max() / self.s.min())
+        )
+        for features, y in rows:
+            u = self.u[start : start + len(y)] if basis is None else torch.addmm(-system.mean @ basis, features, basis)
+            start, shares = start + len(y), u.square()
+            # What the intercept and all directions together leave of each row: 0 at leverage 1.
+            outside = 1 - (system.ones is not None) / n - shares.sum(dim=1, keepdim=True)
+            alone = (outside <= noise) | (self.rank + (system.ones is not None) == n)
+            outside = outside.masked_fill(alone, 0)
+            base = (y - system.y_mean - u @ scores).masked_fill(alone, 0)
+            free = torch.addmm(outside, shares, rest)[:, :, None]  # 1 - leverage
+            residual = (u @ error_maps).view(shape).add_(base[:, None]).div_(free)
+            if alone.any():  # At penalty 0 that is 0/0, whose limit is the refit of least norm.
+                limit = (u @ (scores / squares)) / (shares @ (1 / squares))
+                residual = torch.where(free == 0, limit[:, None], residual)
+            unfitted = torch.addmm(outside, shares, rest * (2 - rest))[:, :, None]
+            change = (u @ kept_maps).view(shape).mul_(2).addcmul_(residual, unfitted, value=-1).mul_(residual)
+            yield residual, len(y) * total + change.sum(dim=0)

@@ -1,0 +1,106 @@
+"""Reduce many rows to a few that give every least-squares problem the same answer.
+
+A root of A = [1, features, targets] is any matrix S with S'S = A'A. Roots of separate rows stack into
+a root of them all, so one pass over a table serves every fold. Centring, scaling, fitting and scoring
+all read only the root.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Chunks = Callable[[], Iterable[Tensor]]  # The rows of A, a few thousand at a time, as often as asked.
+_GRAM_CONDITION = 1e5  # Up to here, forming A'A still leaves 11 digits.
+
+
+def is_tall(n_rows: int, width: int) -> bool:
+    """Whether reducing pays. If not, the rows themselves are the root."""
+    return n_rows > 2 * width
+
+
+def _triangle(rows: Tensor) -> Tensor:
+    return torch.geqrf(rows)[0][: rows.shape[1]].triu()
+
+
+def combine(roots: Sequence[Tensor]) -> Tensor:
+    stacked = torch.cat(list(roots))
+    return _triangle(stacked) if is_tall(*stacked.shape) else stacked
+
+
+def _from_gram(chunks: Chunks) -> Tensor | None:
+    """The Cholesky factor of A'A, unless forming that would lose too many digits."""
+    gram = torch.as_tensor(sum(chunk.T @ chunk for chunk in chunks()))
+    size = gram.diagonal().sqrt()
+    if not (size.isfinite().all() and size.min() > 1e-140):
+        return None
+    balanced = gram / size / size[:, None]
+    spectrum = torch.linalg.eigvalsh(balanced)
+    if not spectrum[0] * _GRAM_CONDITION > spectrum[-1]:
+        return None
+    factor: Tensor = torch.linalg.cholesky(balanced, upper=True) * size
+    return factor
+
+
+def root(chunks: Chunks, n_rows: int, width: int, penalised: bool) -> Tensor:
+    """By Householder QR, or for a penalised and well-conditioned problem by the faster Gram matrix."""
+    if not is_tall(n_rows, width):
+        return torch.cat(list(chunks()))
+    if penalised and (factor := _from_gram(chunks)) is not None:
+        return factor
+    pile: list[Tensor] = []
+    for chunk in chunks():
+        pile.append(_triangle(chunk) if is_tall(*chunk.shape) else chunk)
+        if len(pile) >= 16 or sum(map(len, pile)) > 8 * width:
+            pile = [combine(pile)]
+    return combine(pile)
+
+
+@dataclass(frozen=True)
+class System:
+    """Minimise |y - z w|² over w, where z = (features - mean) gain and y is centred: the mean loss itself."""
+
+    z: Tensor  # (R, T)
+    y: Tensor  # (R, K)
+    ones: Tensor | None  # (R,) the unit vector of the intercept, to which z and y are orthogonal.
+    n_rows: int
+    mean: Tensor  # (T,)
+    gain: Tensor  # (T,)
+    y_mean: Tensor  # (K,)
+
+    def first(self, width: int) -> "System":
+        """With only the first features: a polynomial of lower degree."""
+        return System(
+            self.z[:, :width], self.y, self.ones, self.n_rows, self.mean[:width], self.gain[:width], self.y_mean
+        )
+
+    def on_features(self, w: Tensor, bias: Tensor) -> Tensor:
+        """w: (P, T, K) and bias, both for z -> (P, 1 + T, K): the intercept and weights for the features."""
+        weights = w * self.gain[:, None]
+        return torch.cat([(bias - self.mean @ weights)[:, None], weights], dim=1)
+
+
+def standardise(root: Tensor, n_rows: int, n_targets: int, intercept: bool, scaled: Tensor) -> System:
+    """scaled: (T,) flags of the features to bring to variance 1 (divisor N)."""
+    ones, rest = root[:, 0] / n_rows**0.5, root[:, 1:] / n_rows**0.5
+    peak = torch.maximum(rest.amax(dim=0), -rest.amin(dim=0)).clamp(min=1e-300)
+    mean = ones @ rest
+    centred = torch.addr(rest, ones, mean, alpha=-1)
+    spread = torch.linalg.vector_norm(centred / peak, dim=0) * peak
+    constant = spread <= 1e-13 * mean.abs()
+    if intercept:
+        rest, spread = centred, spread.masked_fill(constant, 0)
+    else:
+        spread, mean = torch.where(constant, mean.abs(), spread), torch.zeros_like(mean)
+    width = rest.shape[1] - n_targets
+    gain = torch.where(spread[:width] > 0, torch.where(scaled, 1 / spread[:width], 1.0), 0.0)
+    z, y = rest[:, :width].mul_(gain), rest[:, width:]
+    return System(z, y, ones if intercept else None, n_rows, mean[:width], gain, mean[width:])
+
+
+def squared_errors(root: Tensor, solutions: Tensor) -> Tensor:
+    """Σ (y - prediction)² over the root's rows. solutions: (P, 1 + T, K). Returns (P, K)."""
+    count, width, n_targets = solutions.shape
+    predicted = root[:, :width] @ solutions.permute(1, 0, 2).reshape(width, -1)
+    return (predicted.view(len(root), count, n_targets) - root[:, None, -n_targets:]).square().sum(dim=0)

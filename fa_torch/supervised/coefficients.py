@@ -1,0 +1,79 @@
+"""A linear or polynomial model's coefficients in the data's own units."""
+
+from collections import defaultdict
+from decimal import Decimal, localcontext
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fa_torch.arrays import Array
+from fa_torch.data.columns import Columns
+from fa_torch.data.encoding import input_names
+from fa_torch.data.tables import write_csv
+from fa_torch.features.polynomial import Term, spell
+from fa_torch.supervised.predictor import Predictor
+
+_SHORT = 8  # Terms in an equation that is printed.
+
+
+class Coefficients(NamedTuple):
+    terms: list[str]  # `intercept` first, then by rising degree.
+    values: Array  # (terms, K)
+    outputs: list[str]  # The K targets or classes.
+
+
+def multiply_out(terms: list[Term], weights: Array, centre: Array, gain: Array) -> Array:
+    """Σ w Π (x - centre) gain, as coefficients of the same products of x. The terms include (), the constant."""
+    with localcontext(prec=80):  # Far from zero, the sums cancel many digits.
+        found = {term: Decimal(weight) for term, weight in zip(terms, weights.tolist(), strict=True)}
+        users = defaultdict(list)
+        for term in terms:
+            for place in set(term):
+                users[place].append(term)
+        for place in (place for place in users if place < len(centre)):  # One input at a time.
+            scale, shift = Decimal(gain[place]), -Decimal(centre[place])
+            old = {term: found[term] * scale ** term.count(place) for term in users[place]}
+            found |= old
+            for term, value in old.items() if shift else ():
+                power, at = term.count(place), term.index(place)
+                for dropped in range(1, power + 1):  # The binomial theorem.
+                    value = value * shift * (power - dropped + 1) / dropped
+                    found[term[:at] + term[at + dropped :]] += value
+        return np.array([float(found[term]) for term in terms])
+
+
+def coefficients(predictor: Predictor, inputs: Columns) -> Coefficients:
+    encoder, first = predictor.encoder, 0 if predictor.model.intercept else 1
+    terms = [(), *getattr(predictor.module, "terms", [(place,) for place in range(encoder.width)])]
+    weight, *bias = (parameter.detach().numpy() for parameter in predictor.module.parameters())
+    weights = np.column_stack([*(bias or [np.zeros(len(weight))]), weight])
+    values = np.column_stack([multiply_out(terms, row, encoder.centre, encoder.gain) for row in weights]) + 0.0
+    names = input_names(inputs, encoder.levels)
+    names[: len(encoder.quantiles)] = [f"quantile({name})" for name in names[: len(encoder.quantiles)]]
+    outputs = list(predictor.class_names[-len(weight) :]) or [spec.name for spec in predictor.targets]
+    return Coefficients(["intercept", *(spell(term, names) for term in terms[1:])][first:], values[first:], outputs)
+
+
+def write_coefficients(found: Coefficients, classes: bool, path: Path) -> None:
+    """Several targets or classes follow one another, named in a third column."""
+    columns = {"term": np.array(found.terms * len(found.outputs), dtype=object), "value": found.values.T.ravel()}
+    if len(found.outputs) > 1:
+        columns["class" if classes else "target"] = np.repeat(np.array(found.outputs, dtype=object), len(found.terms))
+    write_csv(path, [(None, columns)])
+
+
+def equations(found: Coefficients, classes: bool) -> list[str]:
+    """Those that are short enough to read, highest degree first."""
+    lines = []
+    for output, values in zip(found.outputs, found.values.T, strict=True):
+        pairs = [(term, value) for term, value in zip(found.terms, values, strict=True) if value != 0]
+        pairs = (
+            pairs[::-1] if any("^" in term for term, _ in pairs) else sorted(pairs, key=lambda p: p[0] == "intercept")
+        )
+        if len(pairs) <= _SHORT and len(found.outputs) <= 3:
+            parts = [f"{'-' if v < 0 else '+'} {abs(v):.6g}{'' if t == 'intercept' else f' {t}'}" for t, v in pairs]
+            left = (f"log odds of {output}" if len(found.outputs) == 1 else f"logit of {output}") if classes else output
+            right = " ".join(parts).removeprefix("+ ") or "0"
+            lines.append(f"{left} = {'-' + right[2:] if right.startswith('- ') else right}")
+    return lines

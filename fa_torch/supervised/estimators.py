@@ -1,0 +1,176 @@
+"""scikit-learn estimators. They scale, impute and encode as a study does, and fit one model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
+
+from fa_torch.arrays import Array
+from fa_torch.config import keys
+from fa_torch.config.supervised import SupervisedConfig
+from fa_torch.config.text import plain
+from fa_torch.data.columns import Columns
+from fa_torch.data.dataset import from_arrays
+from fa_torch.data.splits import NON_TEST
+from fa_torch.data.tables import read_for_prediction, read_table
+from fa_torch.errors import UserError
+from fa_torch.solvers.fits import FAILURES
+from fa_torch.supervised.coefficients import coefficients
+from fa_torch.supervised.metrics import decide, log_probabilities
+from fa_torch.supervised.predictor import Predictor
+from fa_torch.supervised.problem import Job, Problem
+from fa_torch.supervised.task import method_for
+
+_SECTIONS = {
+    "model": ("hidden", "degree", "cross", "intercept"),
+    "data": ("standardize",),
+    "fit": (
+        *("method", "l1", "l2", "lr", "batch_size", "epochs", "schedule", "momentum"),
+        *("weight_decay", "average", "patience", "restarts"),
+    ),
+}
+
+
+def _has_text(x: Any) -> bool:
+    return hasattr(x, "iloc") and x.ndim == 2 and any(kind.kind not in "fiub" for kind in x.dtypes)
+
+
+class _Estimator(BaseEstimator):  # type: ignore[misc]
+    """Each parameter is the config key of that name, and None leaves its default.
+
+    Parameters that do not apply to the model are ignored, so that one grid can search several models.
+    `quantile` stands for data.transform: quantile. X may hold NaN, and a DataFrame categories and dates.
+    """
+
+    def __init__(
+        self,
+        model: str = "linear",
+        *,
+        hidden: Sequence[int] | None = None,
+        degree: int | None = None,
+        cross: bool | None = None,
+        intercept: bool | None = None,
+        standardize: bool | None = None,
+        quantile: bool = False,
+        method: str | None = None,
+        l1: float | None = None,
+        l2: float | None = None,
+        lr: float | None = None,
+        batch_size: int | str | None = None,
+        epochs: int | None = None,
+        schedule: str | None = None,
+        momentum: float | None = None,
+        weight_decay: float | None = None,
+        average: float | None = None,
+        patience: int | None = None,
+        restarts: int | None = None,
+        device: str = "auto",
+        random_state: Any = 0,
+    ) -> None:
+        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.target_tags.multi_output = isinstance(self, RegressorMixin)
+        return tags
+
+    def _config(self, task: str) -> SupervisedConfig:
+        seed = self.random_state
+        seed = seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31)
+        given = {f"{section}.{name}": getattr(self, name) for section, names in _SECTIONS.items() for name in names}
+        given |= {"task": task, "model.name": self.model, "device": self.device, "seed": seed, "data.target": "y"}
+        given = plain({name: value for name, value in given.items() if value is not None})
+        given |= {"validation.folds": None, "data.transform": "quantile" if self.quantile else "none"}
+        config, _ = keys.settle(SupervisedConfig, given, SupervisedConfig.defaults, SupervisedConfig.unused)
+        config.check()
+        if "auto" in (self.l1, self.l2):
+            raise UserError("A penalty of auto needs cross-validation. Use fa_torch.train, or give a number.")
+        return config
+
+    def _read(self, x: Any, y: Any, **checks: Any) -> tuple[Columns, Array]:
+        if _has_text(x):
+            y = validate_data(self, y=y, **checks)
+            validate_data(self, x, skip_check_array=True, y=y)
+            check_consistent_length(x, y)
+            table = read_table(x)
+            return table.columns(table.names), y
+        x, y = validate_data(self, x, y, dtype=np.float64, ensure_all_finite="allow-nan", **checks)
+        names = getattr(self, "feature_names_in_", [f"x{place}" for place in range(x.shape[1])])
+        return from_arrays(x, np.zeros(len(x)), list(names), "y").inputs, y
+
+    def _fit(self, task: str, inputs: Columns, y: Array, classes: tuple[str, ...] = ()) -> Self:
+        config = self._config(task)
+        data = replace(from_arrays(np.empty((len(y), 0)), y, [], "y", classes), inputs=inputs)
+        job = Job(Problem(data, config, False), config, config.seed, NON_TEST)
+        method = method_for([job])
+        method.check(job)
+        stack = method.refit([job])
+        while stack.progress < 1:
+            stack.advance()
+        outcome = stack.outcome()
+        if status := int(outcome["diverged"][0]):
+            raise UserError(
+                FAILURES[status].replace("fit.", "") if config.fit.method == "exact" else "Training diverged. Lower lr."
+            )
+        self.predictor_ = Predictor.of(job, *method.model(job, outcome, 0))
+        self.module_ = self.predictor_.module
+        for name in ("coef_", "intercept_", "terms_"):
+            vars(self).pop(name, None)
+        if config.model.is_linear:  # In the data's units, and in scikit-learn's shapes.
+            found, first = coefficients(self.predictor_, inputs), int(config.model.intercept)
+            values = found.values[:, 0] if not classes and np.ndim(y) == 1 else found.values
+            self.coef_, self.intercept_, self.terms_ = values[first:].T, values[0] * first, found.terms[first:]
+        return self
+
+    def _outputs(self, x: Any) -> Array:
+        check_is_fitted(self)
+        model = self.predictor_
+        if _has_text(x) or any(spec.kind != "number" for spec in model.inputs):
+            validate_data(self, x, reset=False, skip_check_array=True)
+            return model.outputs(read_for_prediction(x, model.inputs).read_as(model.inputs))
+        x = validate_data(self, x, reset=False, dtype=np.float64, ensure_all_finite="allow-nan")
+        return model.outputs(Columns(model.inputs, x, np.empty((len(x), 0), np.int32), ()))
+
+
+class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
+    """Regression by a linear, polynomial or ReLU model: Regressor("mlp", hidden=[64, 64], lr=3e-3)."""
+
+    def fit(self, X: Any, y: Any) -> Self:
+        inputs, y = self._read(X, y, multi_output=True, y_numeric=True)
+        self._flat = y.ndim == 1
+        return self._fit("regression", inputs, y)
+
+    def predict(self, X: Any) -> Array:
+        outputs = self._outputs(X)
+        return outputs[:, 0] if self._flat else outputs
+
+
+class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
+    """Classification by a linear, polynomial or ReLU model: Classifier("linear", l2=1e-3)."""
+
+    def fit(self, X: Any, y: Any) -> Self:
+        inputs, y = self._read(X, y)
+        check_classification_targets(y)
+        self.classes_, places = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise UserError("y has only one class, so there is nothing to tell apart.")
+        return self._fit("classification", inputs, places, tuple(map(str, self.classes_)))
+
+    def decision_function(self, X: Any) -> Array:
+        logits = self._outputs(X)
+        return logits[:, 0] if logits.shape[1] == 1 else logits
+
+    def predict_proba(self, X: Any) -> Array:
+        probabilities: Array = np.exp(log_probabilities(self._outputs(X)))
+        return probabilities
+
+    def predict(self, X: Any) -> Array:
+        decided = decide(self._outputs(X), 0.5)
+        labels: Array = self.classes_[decided]
+        return labels

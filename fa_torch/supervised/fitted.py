@@ -1,0 +1,78 @@
+"""One fitted model: what every method's members come to, and the module that they make."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fa_torch.arrays import Array
+from fa_torch.config.supervised import ModelConfig
+from fa_torch.devices import real_type
+from fa_torch.errors import UserError
+from fa_torch.features.polynomial import Term
+from fa_torch.imports import find
+from fa_torch.models.networks import MLP, Linear, Polynomial
+from fa_torch.models.probing import count_outputs
+from fa_torch.supervised.metrics import tally
+from fa_torch.supervised.problem import Features, Job
+
+
+class Rescaled(nn.Module):
+    """A user's module that learned a standardised target, answering in the data's units."""
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, inner: nn.Module, n_out: int) -> None:
+        super().__init__()
+        self.inner = inner
+        self.register_buffer("centre", torch.zeros(n_out, dtype=torch.float64))
+        self.register_buffer("scale", torch.ones(n_out, dtype=torch.float64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs: Tensor = self.inner(x.to(next(self.inner.parameters()).dtype))
+        return outputs.reshape(x.shape[0], -1) * self.scale + self.centre
+
+
+def custom_module(model: ModelConfig, n_in: int, n_out: int, dtype: torch.dtype) -> nn.Module:
+    factory = find(model.factory or "", "model.factory")
+    try:
+        module = factory(n_in, n_out, **model.kwargs)
+    except TypeError as error:
+        raise UserError(f"model.factory is called as f(n_in, n_out, **model.kwargs), which failed: {error}") from error
+    if not isinstance(module, nn.Module):
+        raise UserError(f"model.factory: {model.factory} returned a {type(module).__name__}, not an nn.Module.")
+    if (width := count_outputs(module.to(dtype), torch.zeros(2, n_in, dtype=dtype))) != n_out:
+        raise UserError(f"model.factory: {model.factory} gives {width} outputs for each row, and should give {n_out}.")
+    return module
+
+
+def blank_module(model: ModelConfig, n_in: int, n_out: int, terms: Sequence[Term] | None, precision: str) -> nn.Module:
+    """The module that a run saves: from encoded inputs to logits, or to targets in the data's units."""
+    with torch.random.fork_rng(devices=[]):
+        if model.name == "custom":
+            return Rescaled(custom_module(model, n_in, n_out, real_type(precision)), n_out).eval()
+        if model.name == "mlp":
+            return MLP(n_in, model.hidden, n_out).double().eval()
+        if terms is None:
+            return Linear(n_in, n_out, intercept=model.intercept).double().eval()
+        return Polynomial(n_in, model.degree, n_out, terms=terms, intercept=model.intercept).double().eval()
+
+
+def linear_module(job: Job, features: Features, weight: Array, bias: Array) -> nn.Module:
+    """weight: (K, T) on the features as they are, and bias: (K,)."""
+    module = blank_module(job.config.model, features.encoder.width, len(bias), features.terms, "float64")
+    for parameter, values in zip(module.parameters(), (weight, bias), strict=False):
+        parameter.data.copy_(torch.as_tensor(values))
+    return module
+
+
+def job_tally(jobs: Sequence[Job], outputs: Array, rows: Array) -> Array:
+    """Tally the outputs (M, n, K) that the jobs, which share a problem, gave for these rows."""
+    problem = jobs[0].problem
+    thresholds: list[Any] = [0.5 if job.config.threshold == "auto" else job.config.threshold for job in jobs]
+    return tally(
+        outputs, problem.data.y[rows], None if problem.data.classes else problem.y_centre, np.array(thresholds)
+    )

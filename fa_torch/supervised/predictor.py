@@ -1,0 +1,151 @@
+"""A trained model with all that it needs to read new rows, and the model/ folder that stores it."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+import torch
+from torch import nn
+
+from fa_torch.arrays import Array, nest, unnest
+from fa_torch.config.supervised import DataConfig, ModelConfig
+from fa_torch.data.columns import Columns, ColumnSpec
+from fa_torch.data.encoding import Encoder, batches
+from fa_torch.data.tables import Table, read_for_prediction, write_csv
+from fa_torch.study.files import read_arrays, read_json, write_arrays, write_json
+from fa_torch.supervised.fitted import blank_module
+from fa_torch.supervised.metrics import decide, log_probabilities
+from fa_torch.supervised.problem import Features, Job
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    Rows = str | os.PathLike[str] | pd.DataFrame
+
+FORMAT = 1
+_CHUNK_CELLS = 2**21
+
+
+def typed_labels(classes: tuple[str, ...], spec: ColumnSpec) -> Array:
+    """The classes as the user had them: whole numbers, numbers, booleans or text."""
+    if set(classes) <= {"true", "false"}:
+        return np.array([name == "true" for name in classes])
+    for kind in (int, float) if spec.numeric else ():
+        try:
+            if all(str(kind(name)) == name or (kind is float and not name.startswith("0")) for name in classes):
+                return np.array([kind(name) for name in classes])
+        except ValueError:
+            continue
+    return np.array(classes, dtype=object)
+
+
+@dataclass(frozen=True)
+class Predictor:
+    module: nn.Module  # From `encode`'s rows to targets in the data's units, or to logits.
+    encoder: Encoder
+    inputs: tuple[ColumnSpec, ...]
+    targets: tuple[ColumnSpec, ...]
+    class_names: tuple[str, ...]  # In the order of the logits. Of two, the positive one is last.
+    threshold: float
+    data: DataConfig
+    model: ModelConfig
+    precision: str
+
+    @classmethod
+    def of(cls, job: Job, features: Features, module: nn.Module, threshold: float = 0.5) -> "Predictor":
+        data, config = job.problem.data, job.config
+        described = data.inputs.specs, data.targets, data.classes
+        return cls(module, features.encoder, *described, threshold, config.data, config.model, config.precision)
+
+    @property
+    def classes(self) -> Array:
+        """The labels, in the order of `predict_proba`'s columns."""
+        return typed_labels(self.class_names, self.targets[0])
+
+    @torch.no_grad()
+    def outputs(self, columns: Columns) -> Array:
+        """(N, K), holding only a chunk of the features at a time."""
+        width = max(self.encoder.width, len(getattr(self.module, "terms", ())), *self.model.hidden)
+        parts = [
+            self.module(torch.from_numpy(self.encoder.transform(columns, rows))).numpy()
+            for rows in batches(np.arange(len(columns)), width)
+        ]
+        n_out = len(self.class_names) if len(self.class_names) > 2 else len(self.targets)
+        return np.concatenate(parts) if parts else np.empty((0, n_out))
+
+    def _chunks(self, rows: "Rows") -> Iterator[tuple[Table, Array]]:
+        table = read_for_prediction(rows, self.inputs, self.data)
+        for chunk in table.chunks(max(1024, _CHUNK_CELLS // len(table.names))):
+            yield chunk, self.outputs(chunk.read_as(self.inputs))
+
+    def _all_outputs(self, rows: "Rows") -> Array:
+        return np.concatenate([outputs for _, outputs in self._chunks(rows)])
+
+    def encode(self, rows: "Rows") -> torch.Tensor:
+        """The float64 matrix that `module` takes."""
+        table = read_for_prediction(rows, self.inputs, self.data)
+        return torch.from_numpy(self.encoder.transform(table.read_as(self.inputs))).contiguous()
+
+    def predict(self, rows: "Rows") -> Array:
+        """For a DataFrame or a file: (N,) labels or values, or (N, K) for several targets."""
+        outputs = self._all_outputs(rows)
+        if self.class_names:
+            labels: Array = self.classes[decide(outputs, self.threshold)]
+            return labels
+        return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+
+    def predict_proba(self, rows: "Rows") -> Array:
+        """(N, classes)."""
+        if not self.class_names:
+            raise ValueError("A regression model has no class probabilities. Call predict.")
+        probabilities: Array = np.exp(log_probabilities(self._all_outputs(rows)))
+        return probabilities
+
+    def columns(self, outputs: Array) -> dict[str, Array]:
+        """Outputs as the columns of a table of predictions."""
+        if self.class_names:
+            chances = np.exp(log_probabilities(outputs)).T
+            labels = np.array(self.class_names, dtype=object)[decide(outputs, self.threshold)]
+            return {"prediction": labels} | {
+                f"probability_{c}": p for c, p in zip(self.class_names, chances, strict=True)
+            }
+        if len(self.targets) == 1:
+            return {"prediction": outputs[:, 0]}
+        return {f"prediction_{spec.name}": values for spec, values in zip(self.targets, outputs.T, strict=True)}
+
+    def write(self, rows: "Rows", out: Path | BinaryIO) -> int:
+        """Write the table's own columns and then the predictions as CSV. Returns the number of rows."""
+        return write_csv(out, ((chunk, self.columns(outputs)) for chunk, outputs in self._chunks(rows)))
+
+    def save(self, folder: Path) -> None:
+        weights = {name: tensor.numpy() for name, tensor in self.module.state_dict().items()}
+        write_arrays(folder / "weights.safetensors", nest("module", weights) | nest("encoder", self.encoder.arrays()))
+        document = {
+            "format": FORMAT,
+            "model": self.model.model_dump(),
+            "precision": self.precision,
+            "terms": getattr(self.module, "terms", None),
+            "inputs": [vars(spec) for spec in self.inputs],
+            "levels": self.encoder.levels,
+            "targets": [vars(spec) for spec in self.targets],
+            "classes": self.class_names,
+            "threshold": self.threshold,
+            "data": self.data.model_dump(),
+        }
+        write_json(folder / "model.json", document)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Predictor":
+        saved: dict[str, Any] = read_json(folder / "model.json", FORMAT)
+        arrays, _ = read_arrays(folder / "weights.safetensors")
+        encoder, model = Encoder.restore(unnest("encoder", arrays), saved["levels"]), ModelConfig(**saved["model"])
+        inputs, targets = (tuple(ColumnSpec(**spec) for spec in saved[name]) for name in ("inputs", "targets"))
+        classes = tuple(saved["classes"])
+        n_out = len(classes) if len(classes) > 2 else len(targets)
+        module = blank_module(model, encoder.width, n_out, saved["terms"], saved["precision"])
+        module.load_state_dict({name: torch.from_numpy(values) for name, values in unnest("module", arrays).items()})
+        data = DataConfig(**saved["data"])
+        return cls(module, encoder, inputs, targets, classes, saved["threshold"], data, model, saved["precision"])

@@ -1,0 +1,179 @@
+"""A data set with its splits, and the features that a setting makes of one fold's rows."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+
+from fa_torch.arrays import Array
+from fa_torch.config.supervised import SupervisedConfig
+from fa_torch.data import builtin, dataset
+from fa_torch.data.columns import Columns
+from fa_torch.data.dataset import Dataset
+from fa_torch.data.encoding import Encoder, Levels, batches, fit_levels, gather, input_names
+from fa_torch.data.splits import NON_TEST, Splits, Strata
+from fa_torch.data.tables import read_for_prediction, read_table
+from fa_torch.errors import UserError, suggest
+from fa_torch.features.polynomial import Term, all_terms, factors, has_all_factors, parse_terms
+from fa_torch.models.networks import expand
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# The keys of `data` that act on rows already read. The others decide which rows and columns there are.
+ENCODING_KEYS = {"standardize", "transform", "min_category_rows", "max_categories"}
+
+
+def _without(data: Dataset, drop: list[str]) -> Dataset:
+    names = data.inputs.number_names
+    for name in drop:
+        if name not in names:
+            raise UserError(f"data.drop: there is no input {name}. {suggest(name, names)}")
+    kept = [place for place, name in enumerate(names) if name not in drop]
+    if not kept:
+        raise UserError("data.drop leaves no inputs. Keep at least one.")
+    specs = tuple(data.inputs.specs[place] for place in kept)
+    return replace(data, inputs=replace(data.inputs, specs=specs, numbers=data.inputs.numbers[:, kept]))
+
+
+def read_data(config: SupervisedConfig, frame: "pd.DataFrame | None") -> Dataset:
+    data, validation = config.data, config.validation
+    if data.name != "table":
+        if frame is not None:
+            raise UserError(f"a DataFrame was given, but data.name is {data.name}. Remove one.")
+        return _without(builtin.load(data, config.seed), data.drop)
+    if frame is None and data.path is None:
+        raise UserError("data.path is required: name the table, or choose a data.name such as wdbc.")
+    table = read_table(data.path if frame is None else frame, data)
+    targets = [data.target] if isinstance(data.target, str) else data.target or []
+    classify = config.task == "classification"
+    return dataset.from_table(
+        table, targets, classify, positive=data.positive, group=validation.group, time=validation.time
+    )
+
+
+@dataclass(frozen=True)
+class Features:
+    """What a model's first layer reads: encoded inputs or, for a polynomial, their products."""
+
+    encoder: Encoder
+    terms: list[Term] | None
+
+    @property
+    def width(self) -> int:
+        return self.encoder.width if self.terms is None else len(self.terms)
+
+    @cached_property
+    def one_hot(self) -> Array:
+        """A flag for each column that is a plain category indicator, which is never scaled."""
+        terms = self.terms if self.terms is not None else [(i,) for i in range(self.width)]
+        return np.array([len(term) == 1 and term[0] >= len(self.encoder.fill) for term in terms], dtype=bool)
+
+    @cached_property
+    def _table(self) -> torch.Tensor:
+        return torch.from_numpy(factors(self.terms or [], self.encoder.width))
+
+    def of(self, columns: Columns, rows: Array) -> Array:
+        encoded = self.encoder.transform(columns, rows)
+        return encoded if self.terms is None else expand(torch.from_numpy(encoded), self._table).numpy()
+
+
+class Problem:
+    def __init__(self, data: Dataset, config: SupervisedConfig, several_settings: bool) -> None:
+        validation = config.validation
+        self.data, self.seed = data, config.seed
+        self.strata = Strata(len(data), data.y[:, 0] if data.classes else None, data.groups, data.times)
+        fraction = validation.test_fraction
+        if fraction is None:
+            fraction = 0.2 if several_settings and len(data) >= 100 and validation.test is None else 0.0
+        self.splits = Splits.make(self.strata, validation.folds, fraction, config.seed)
+        self.fixed_test = None
+        if validation.test is not None:
+            self.fixed_test = dataset.like(data, read_for_prediction(validation.test, data.inputs.specs, config.data))
+        # Sums of squares are taken about this, so that a target far from zero loses no digits.
+        self.y_centre = np.median(data.y[self.splits.train(NON_TEST)[:1001]], axis=0)
+        self._levels: dict[tuple[int, int, int], tuple[Levels, ...]] = {}
+        self._terms: dict[object, list[Term] | None] = {}
+        self._encoders: dict[object, Encoder] = {}
+
+    @cached_property
+    def incomplete(self) -> Array:
+        """The rows that lack a number."""
+        with np.errstate(all="ignore"):
+            return np.flatnonzero(np.isnan(self.data.inputs.numbers.sum(axis=1)))
+
+    @property
+    def missing_counts(self) -> Array:
+        numbers = self.data.inputs.numbers
+        counts = (np.isnan(gather(numbers, rows)).sum(axis=0) for rows in batches(self.incomplete, numbers.shape[1]))
+        return sum(counts, np.zeros(numbers.shape[1], dtype=np.int64))
+
+    def test_rows(self) -> Dataset | None:
+        return self.data.take(self.splits.test) if len(self.splits.test) else self.fixed_test
+
+    def levels(self, config: SupervisedConfig, fold: int) -> tuple[Levels, ...]:
+        if not self.data.inputs.levels:
+            return ()
+        key = fold, config.data.min_category_rows, config.data.max_categories
+        if key not in self._levels:
+            self._levels[key] = fit_levels(self.data.inputs, self.splits.train(fold), *key[1:])
+        return self._levels[key]
+
+    def terms(self, config: SupervisedConfig, fold: int) -> list[Term] | None:
+        """A polynomial's terms. Products within one category column are left out: they are 0, or repeats."""
+        model, levels = config.model, self.levels(config, fold)
+        if model.name != "polynomial":
+            return None
+        key = levels, model.degree, model.cross, str(model.terms)
+        if key not in self._terms:
+            names = input_names(self.data.inputs, levels)
+            source = [f"number {i}" for i in self.data.inputs.number_names]
+            source += [str(place) for place, own in enumerate(levels) for _ in own.names]
+            first = len(self.data.inputs.number_names)
+            self._terms[key] = (
+                parse_terms(model.terms, names)
+                if model.terms is not None
+                else [
+                    term
+                    for term in all_terms(len(names), model.degree, model.cross)
+                    if not any(a >= first and source[a] == source[b] for a, b in pairwise(term))
+                ]
+            )
+        return self._terms[key]
+
+    def width(self, config: SupervisedConfig, fold: int) -> int:
+        if (terms := self.terms(config, fold)) is not None:
+            return len(terms)
+        return self.data.inputs.numbers.shape[1] + sum(len(own.names) for own in self.levels(config, fold))
+
+    def features(self, config: SupervisedConfig, fold: int, centred: bool = False) -> Features:
+        """As fitted on the fold's training rows. centred: shift the inputs even if they are not standardised."""
+        data, model, terms = config.data, config.model, self.terms(config, fold)
+        centred = (
+            (centred or data.standardize) and model.intercept and (model.terms is None or has_all_factors(terms or []))
+        )
+        levels, quantile = self.levels(config, fold), data.transform == "quantile"
+        key = fold, levels, centred, data.standardize, quantile
+        if key not in self._encoders:
+            fitted = Encoder.fit(
+                self.data.inputs,
+                self.splits.train(fold),
+                levels,
+                centred=centred,
+                scaled=data.standardize,
+                quantile=quantile,
+            )
+            self._encoders[key] = fitted
+        return Features(self._encoders[key], terms)
+
+
+class Job(NamedTuple):
+    """One model to fit."""
+
+    problem: Problem
+    config: SupervisedConfig
+    seed: int
+    fold: int  # From 0, or NON_TEST or EVERY_ROW.

@@ -1,0 +1,90 @@
+"""Each fold's rows as the tables that gradient descent reads, scaled on that fold's training rows alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fa_torch.arrays import Array
+from fa_torch.compiled.threads import each
+from fa_torch.data.encoding import batches, standardiser
+from fa_torch.supervised.problem import Features, Job
+from fa_torch.training import codes
+from fa_torch.training.descent import Problem as Rows
+
+
+@dataclass(frozen=True)
+class FoldTable:
+    """x = (features - centre) gain, and y = (target - y_centre) / y_scale."""
+
+    features: Features
+    rows: tuple[Array, Array, Array]  # Fitted, watched by patience, and validated.
+    centre: Array
+    gain: Array
+    y_centre: Array
+    y_scale: Array
+
+
+def _term_scaling(job: Job, features: Features, train: Array) -> tuple[Array, Array]:
+    centre, gain = np.zeros(features.width), np.ones(features.width)
+    if features.terms is not None and job.config.data.standardize:
+        step = max(8, 2**24 // len(train))  # A block of terms at a time, never the whole matrix.
+        for start in range(0, features.width, step):
+            block = Features(features.encoder, features.terms[start : start + step])
+            values = np.concatenate(
+                [block.of(job.problem.data.inputs, rows) for rows in batches(train, features.encoder.width)]
+            )
+            centre[start : start + step], gain[start : start + step] = standardiser(values, job.config.model.intercept)
+        centre[features.one_hot], gain[features.one_hot] = 0, 1
+    return centre, gain
+
+
+def _target_scaling(job: Job, train: Array) -> tuple[Array, Array]:
+    config, data = job.config, job.problem.data
+    # Plain SGD on a linear model is the same in any units of the target, so it is left as the textbook has it.
+    if data.classes or not config.data.standardize or (config.model.is_linear and config.fit.method == "sgd"):
+        return np.zeros(data.n_out), np.ones(data.n_out)
+    centre, gain = standardiser(data.y[train], config.model.intercept)
+    scale = np.divide(1, gain, out=np.ones_like(gain), where=gain > 0)
+    # One scale for all targets keeps a linear model's objective the exact solvers' own.
+    return centre, np.full_like(scale, scale.max()) if config.model.is_linear else scale
+
+
+def fold_table(job: Job) -> FoldTable:
+    problem, fit = job.problem, job.config.fit
+    train = problem.splits.train(job.fold)
+    watched = np.zeros(len(train), dtype=bool)
+    if fit.patience is not None:
+        watched = problem.strata.hold_out(
+            train, fit.patience_fraction, problem.seed, "patience", "fit.patience_fraction"
+        )
+    features = problem.features(job.config, job.fold)
+    rows = train[~watched], train[watched], problem.splits.valid(job.fold)
+    return FoldTable(features, rows, *_term_scaling(job, features, train), *_target_scaling(job, train))
+
+
+def stack_tables(job: Job, tables: Sequence[FoldTable], real: type) -> Rows:
+    """Side by side. A fold with fewer categories than others is filled out with columns of zeros."""
+    data = job.problem.data
+    counts = np.array([[len(rows) for rows in table.rows] for table in tables])
+    shape = len(tables), counts.sum(axis=1).max()
+    x: Array = np.zeros((*shape, max(table.features.width for table in tables)), real)
+    y: Array = np.zeros((*shape, data.y.shape[1]), real)
+    orders = [np.concatenate(table.rows) for table in tables]
+
+    def fill(piece: tuple[int, Array]) -> None:
+        place, span = piece
+        table, rows = tables[place], orders[place][span]
+        values = table.features.of(data.inputs, rows)
+        if table.features.terms is not None:
+            values = (values - table.centre) * table.gain
+        with np.errstate(over="ignore"):
+            x[place, span[0] : span[-1] + 1, : values.shape[1]] = values
+            y[place, span] = data.y[rows] if data.classes else (data.y[rows] - table.y_centre) / table.y_scale
+
+    pieces = [
+        (place, span) for place, order in enumerate(orders) for span in batches(np.arange(len(order)), x.shape[2])
+    ]
+    each(fill, pieces, x.size * 3e-9)
+    loss = codes.SQUARED if not data.classes else codes.LOGISTIC if data.n_out == 1 else codes.SOFTMAX
+    return Rows(x, y, counts, loss)

@@ -1,0 +1,154 @@
+"""Once the winner is chosen: score it on the test rows, refit it on all rows, and save it."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fa_torch.arrays import Array, State
+from fa_torch.data.splits import EVERY_ROW, NON_TEST
+from fa_torch.data.tables import write_csv
+from fa_torch.errors import UserError
+from fa_torch.solvers.fits import FAILURES
+from fa_torch.study.task import Conclusion, Findings
+from fa_torch.supervised import figures, lessons, verdict
+from fa_torch.supervised.coefficients import coefficients, equations, write_coefficients
+from fa_torch.supervised.exact import ExactMethod
+from fa_torch.supervised.metrics import decide
+from fa_torch.supervised.predictor import Predictor
+from fa_torch.supervised.problem import Job
+from fa_torch.supervised.verdict import Scored
+
+if TYPE_CHECKING:
+    from fa_torch.supervised.task import SupervisedTask
+
+
+def _refit(task: "SupervisedTask", findings: Findings, places: Array) -> tuple[Predictor, Predictor, State, int]:
+    """The winner fitted to the non-test rows and to all rows, and the latter's outcome and row in it."""
+    usable = places[~findings.scores.diverged[places]]
+    job = task.jobs[usable[0] if len(usable) else places[0]]
+    method, fitted = task.method(job), {}
+    if job.fold == NON_TEST and len(usable):
+        fitted[NON_TEST] = task.outcomes[usable[0]]
+    folds = [NON_TEST, EVERY_ROW] if len(job.problem.splits.test) else [NON_TEST]
+    if todo := [job._replace(fold=fold) for fold in folds if fold not in fitted]:
+        # A user's module is built for one width, which the test rows' categories may change.
+        groups = [[one] for one in todo] if job.config.model.name == "custom" else [todo]
+        for number, group in enumerate(groups):
+            outcome = findings.drive("refit" + "-all" * number, partial(method.refit, group))
+            if status := int(outcome["diverged"].max()):
+                remedy = FAILURES[status] if isinstance(method, ExactMethod) else task.remedy()
+                raise UserError(
+                    f"The best setting, {task.settings[findings.best].label}, diverged when refitted. {remedy}"
+                )
+            fitted |= {one.fold: (outcome, row) for row, one in enumerate(group)}
+    threshold = task.thresholds[findings.best]
+    models = [Predictor.of(job, *method.model(job._replace(fold=fold), *fitted[fold]), threshold) for fold in folds]
+    return models[0], models[-1], *fitted[folds[-1]]
+
+
+def _out_of_fold(task: "SupervisedTask", findings: Findings, places: Array) -> tuple[Array, Array, Array]:
+    """The first seed's validated rows, the fold of each, and its outputs."""
+    seeds = np.array([task.members[place].seed for place in places])
+    spoilt = np.isin(seeds, seeds[findings.scores.diverged[places]])
+    places = places[seeds == seeds[spoilt.argmin()]]
+    jobs = [task.jobs[place] for place in places]
+    method = task.method(jobs[0])
+    if isinstance(method, ExactMethod) and not task.classify:
+        outcome = findings.drive("predictions", partial(method.predictions, jobs))
+        if "left_out" in outcome:
+            rows = jobs[0].problem.splits.train(NON_TEST)
+            return rows, np.arange(len(rows)), outcome["left_out"]
+        task.outcomes |= {place: (task.outcomes[place][0] | outcome, row) for row, place in enumerate(places)}
+    return task.out_of_fold(places)
+
+
+def _write_out_of_fold(
+    job: Job, final: Predictor, rows: Array, folds: Array, outputs: Array, findings: Findings
+) -> None:
+    data = job.problem.data
+    columns = {"row": data.rows[rows], "fold": folds}
+    if data.classes:
+        columns["actual"] = np.array(data.classes, dtype=object)[data.y[rows, 0].astype(int)]
+    else:
+        names = ["actual"] if len(data.targets) == 1 else [f"actual_{spec.name}" for spec in data.targets]
+        columns |= dict(zip(names, data.y[rows].T, strict=True))
+    write_csv(findings.folder / "out_of_fold.csv", [(None, columns | final.columns(outputs))])
+
+
+def _opening(task: "SupervisedTask", job: Job, best: int) -> str:
+    model, count = job.config.model, len(task.settings)
+    family = {
+        "linear": "logistic regression" if task.classify else "linear regression",
+        "polynomial": "a polynomial of " + ("chosen terms" if model.terms else f"degree {model.degree}"),
+        "mlp": f"a ReLU network with layers {model.hidden}",
+        "custom": f"the module {(model.factory or '').rpartition('/')[2]}",
+    }[model.name]
+    if count == 1:
+        return f"The model is {family}."
+    return f"The best of {count:,} settings by {task.study.select} is {family}: {task.settings[best].label}."
+
+
+def conclude(task: "SupervisedTask", findings: Findings) -> Conclusion:
+    places = task.places()[findings.best]
+    job = task.jobs[places[0]]
+    problem, config, found = job.problem, job.config, findings.scores.settings[findings.best]
+    tested, final, outcome, row = _refit(task, findings, places)
+    final.save(findings.folder / "model")
+    lead = verdict.leading_metrics(problem, config.threshold == "auto")
+    kind = "valid" if config.validation.folds else "train"
+    shown = [f"{kind}_{name}" for name in lead] + ["train_log_loss" if task.classify else "train_mse"]
+    conclusion = Conclusion([_opening(task, job, findings.best)], shown)
+    headline, summary = conclusion.headline, conclusion.summary
+    summary |= {"rows": len(problem.data), "test_rows": 0}
+
+    scored, test = None, problem.test_rows()
+    if config.validation.folds:
+        rows, folds, outputs = _out_of_fold(task, findings, places)
+        _write_out_of_fold(job, final, rows, folds, outputs, findings)
+        scored, parts = Scored(problem.data.y[rows], outputs, "out-of-fold rows"), problem.splits.part[rows]
+        estimates = {name.removeprefix("valid_"): value for name, value in found.items() if name.startswith("valid_")}
+        where = f"In cross-validation on {len(rows):,} rows"
+        where += " (which also chose it, and so flatter it a little)" if len(task.settings) > 1 else ""
+        conclusion.exhibits += lessons.row_by_row(job, rows, outputs)
+    if test is not None:
+        scored, parts = Scored(test.y, tested.outputs(test.inputs), "test rows"), None
+        estimates = verdict.score_test(test, scored.outputs, problem, final.threshold)
+        where, summary["test_rows"] = f"On {len(test):,} untouched test rows", len(test)
+        for name, estimate in estimates.items():
+            conclusion.metrics |= dict(
+                zip((f"test_{name}{end}" for end in ("", "_low", "_high")), estimate, strict=True)
+            )
+    if scored is None:
+        headline.append("No rows were held out, so these scores say nothing about new data.")
+    else:
+        summary["baseline"] = verdict.scores(scored.y, verdict.guesses(problem, parts, len(scored.y)), problem, 0.5)
+        headline += verdict.in_words(problem, where, estimates, summary["baseline"], lead)
+        conclusion.exhibits += figures.quality(scored, final, decide(scored.outputs, final.threshold), "recall" in lead)
+
+    if task.classify:
+        summary["classes"] = final.class_names
+    if len(final.class_names) == 2:
+        summary |= {"positive": final.class_names[1], "threshold": final.threshold}
+        if final.threshold != 0.5:
+            headline.append(f"It predicts {final.class_names[1]} when that probability is above {final.threshold:.3g}.")
+    if config.model.is_linear:
+        own = coefficients(final, problem.data.inputs)
+        write_coefficients(own, task.classify, findings.folder / "coefficients.csv")
+        headline += equations(own, task.classify)
+        conclusion.exhibits.append(figures.coefficient_sheet(own))
+    if "rank" in outcome and not np.isnan(rank := outcome["rank"][row]):
+        summary |= {"rank": int(rank) + config.model.intercept, "terms": len(own.terms)}
+        if summary["rank"] < summary["terms"] and not task.classify and not config.fit.l2:
+            headline.append(
+                f"Its {summary['terms']:,} terms have rank {summary['rank']:,}, so this is the fit of least norm."
+            )
+    failed = {
+        int(own["diverged"][at])
+        for place, (own, at) in task.outcomes.items()
+        if task.jobs[place].config.fit.method == "exact"
+    }
+    headline += [f"For some settings: {FAILURES[status]}" for status in failed if status]
+    if config.report:
+        conclusion.exhibits += figures.importance(tested, problem, test) + lessons.of_study(task, findings, final)
+    return conclusion
