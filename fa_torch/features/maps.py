@@ -1,0 +1,145 @@
+"""The feature maps φ(x), compiled. `bases` builds their descriptions."""
+
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from fa_torch.arrays import Array
+from fa_torch.compiled.jit import kernel, part
+from fa_torch.features.vectors import Place, or_if_sparse
+
+GRID, RAW, POLYNOMIAL, FOURIER, RADIAL, LISTED = range(6)
+# The columns of Basis.inputs. A map works on u = (x - SHIFT) SCALE.
+SHIFT: Final = 0
+SCALE: Final = 1
+COUNT: Final = 2  # Cells, frequencies or centres along this input. For RAW, its one-hot columns, if any.
+STRIDE: Final = 3  # From one of them to the next, in the features.
+_ALMOST: Final = 1 - 1e-9
+
+
+class Basis(NamedTuple):
+    kind: int
+    size: int  # D, the number of features.
+    inputs: Array  # (d, 4)
+    # GRID: (d + 1, tilings) offsets in cells, then where each tiling starts. POLYNOMIAL: (D, degree) factors.
+    # FOURIER: 1 to couple the inputs. RADIAL: the width. LISTED: (S, D), the features of states 1 ... S.
+    table: Array
+
+
+@part
+def _clipped(u: float, top: float) -> float:
+    return (u if u < top else top) if u > 0 else 0.0  # NaN gives 0, so that no place is ever out of range.
+
+
+def _grid(phi: Array, basis: Basis, x: Array, spare: Array) -> None:
+    """The cell that holds x in each tiling. One tiling without an offset is a table, or state aggregation."""
+    inputs, offsets = basis.inputs, basis.table
+    for t in range(len(phi)):
+        phi[t] = np.int32(offsets[len(inputs), t])
+    for j in range(len(inputs)):
+        cells = _clipped((x[j] - inputs[j, SHIFT]) * inputs[j, SCALE], _ALMOST) * inputs[j, COUNT]
+        stride = np.int32(inputs[j, STRIDE])
+        for t in range(len(phi)):
+            phi[t] += np.int32(cells + offsets[j, t]) * stride
+
+
+@part
+def _raw(phi: Array, inputs: Array, u: Array) -> None:
+    """Each input, or its one-hot columns, and then a constant 1 if there is room for it."""
+    phi[len(phi) - 1], at = 1.0, 0
+    for j in range(len(inputs)):
+        count = int(inputs[j, COUNT])
+        phi[at] = u[j]
+        for k in range(count):
+            phi[at + k] = u[j] == k
+        at += max(count, 1)
+
+
+@part
+def _polynomial(phi: Array, factors: Array, u: Array) -> None:
+    for i in range(len(phi)):
+        product = 1.0
+        for k in range(factors.shape[1]):
+            product *= u[int(factors[i, k])]
+        phi[i] = product
+
+
+@part
+def _fourier(phi: Array, inputs: Array, coupled: bool, u: Array, sines: Array) -> None:
+    """cos(π c·u) for each vector c of frequencies. Raising one frequency turns (cos, sin) by a fixed angle."""
+    phi[0], sines[0], done = 1.0, 0.0, 1
+    for j in range(len(inputs)):
+        angle = np.pi * _clipped(u[j], 1.0)
+        cos, sin = np.cos(angle), np.sin(angle)
+        block, last = done if coupled else 1, 0
+        for _ in range(1, int(inputs[j, COUNT])):
+            old_cos, old_sin, new_cos, new_sin = phi[last:], sines[last:], phi[done:], sines[done:]
+            for i in range(block):
+                new_cos[i], new_sin[i] = old_cos[i] * cos - old_sin[i] * sin, old_sin[i] * cos + old_cos[i] * sin
+            last, done = done, done + block
+
+
+@part
+def _radial(phi: Array, inputs: Array, width: float, u: Array) -> None:
+    """exp(-‖u - c‖² / 2σ²) for each centre c of a grid, as a product over the inputs."""
+    phi[0], done = 1.0, 1
+    for j in range(len(inputs)):
+        count = int(inputs[j, COUNT])
+        for k in range(count - 1, -1, -1):  # The first block is overwritten last.
+            bump, block = np.exp(-0.5 * ((_clipped(u[j], 1.0) * (count - 1) - k) / width) ** 2), phi[k * done :]
+            for i in range(done):
+                block[i] = phi[i] * bump
+        done *= count
+
+
+@or_if_sparse(_grid)
+def encode(phi: Array, basis: Basis, x: Array, spare: Array) -> None:
+    """Write φ(x). spare: `spare_size` numbers to work in."""
+    inputs, table, d = basis.inputs, basis.table, len(basis.inputs)
+    for j in range(d):
+        spare[j] = (x[j] - inputs[j, SHIFT]) * inputs[j, SCALE]
+    if basis.kind == RAW:
+        _raw(phi, inputs, spare)
+    elif basis.kind == LISTED:
+        row = table[int(x[0]) - 1]
+        for i in range(len(phi)):
+            phi[i] = row[i]
+    elif basis.kind == POLYNOMIAL:
+        spare[d] = 1.0
+        _polynomial(phi, table, spare)
+    elif basis.kind == FOURIER:
+        _fourier(phi, inputs, table[0, 0] > 0, spare, spare[d:])
+    else:
+        _radial(phi, inputs, table[0, 0], spare)
+
+
+@kernel
+def _encode_rows(phi: Array, basis: Basis, states: Array, spare: Array) -> None:
+    for i in range(len(states)):
+        encode(phi[i], basis, states[i], spare)
+
+
+def spare_size(basis: Basis) -> int:
+    return len(basis.inputs) + (basis.size if basis.kind == FOURIER else 1)
+
+
+def blank(basis: Basis, *lead: int) -> Array:
+    """Room for feature vectors, of the kind that the basis writes."""
+    return np.zeros((*lead, basis.table.shape[1]), Place) if basis.kind == GRID else np.zeros((*lead, basis.size))
+
+
+def features(basis: Basis, states: Array) -> Array:
+    """φ of each state, dense or sparse. states: (N, d)."""
+    phi = blank(basis, len(states))
+    _encode_rows(phi, basis, np.array(states, dtype=np.float64, order="C"), np.zeros(spare_size(basis)))
+    return phi
+
+
+def dense_features(basis: Basis, states: Array) -> Array:
+    """(N, d) -> (N, D)."""
+    phi = features(basis, states)
+    if basis.kind != GRID:
+        return phi
+    ones = np.zeros((len(states), basis.size))
+    np.put_along_axis(ones, phi, 1.0, axis=1)
+    return ones

@@ -1,0 +1,69 @@
+"""Feature vectors inside kernels, so that each rule is written once for both kinds.
+
+A dense φ is a float array of all D features. A sparse φ is an integer array of the places of its ones.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+import numpy as np
+from numba import types
+from numba.extending import overload
+
+from fa_torch.arrays import Array
+from fa_torch.compiled.jit import part
+
+F = TypeVar("F", bound=Callable[..., Any])
+Place = np.uint32  # Unsigned, so that indexing does not test for a negative place.
+
+
+def inlined(function: F) -> F:
+    """A part that is always merged into its caller, because passing its arrays would cost as much as its work."""
+    compiled: Any = part(function)
+    compiled.targetoptions["forceinline"] = True
+    return compiled  # type: ignore[no-any-return]
+
+
+def or_if_sparse(sparse: Callable[..., Any]) -> Callable[[F], F]:
+    """Decorate a part whose first argument is a dense φ. Where φ is sparse, the compiler takes `sparse` instead."""
+
+    def register(dense: F) -> F:
+        @wraps(dense)
+        def pick(phi: Any, *_: Any) -> Any:
+            return sparse if isinstance(phi.dtype, types.Integer) else dense
+
+        compiled: Any = inlined(dense)
+        options = {name: value for name, value in compiled.targetoptions.items() if name != "nopython"}
+        overload(dense, jit_options=options)(pick)
+        return dense
+
+    return register
+
+
+def _sparse_inner(phi: Array, w: Array) -> float:
+    total = 0.0
+    for k in range(len(phi)):
+        total += w[phi[k]]
+    return total
+
+
+@or_if_sparse(_sparse_inner)
+def inner(phi: Array, w: Array) -> float:
+    """w·φ"""
+    total = 0.0
+    for i in range(len(phi)):
+        total += w[i] * phi[i]
+    return total
+
+
+def _sparse_add(phi: Array, amount: float, w: Array) -> None:
+    for k in range(len(phi)):
+        w[phi[k]] += amount
+
+
+@or_if_sparse(_sparse_add)
+def add(phi: Array, amount: float, w: Array) -> None:
+    """w += amount φ"""
+    for i in range(len(phi)):
+        w[i] += amount * phi[i]

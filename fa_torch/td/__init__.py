@@ -1,0 +1,1 @@
+"""Semi-gradient temporal-difference learning: prediction and control."""

@@ -1,0 +1,208 @@
+"""A trained agent, as `fa_torch.load` returns it, and the files under model/ that it is read from."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fa_torch.arrays import Array, State
+from fa_torch.compiled.streams import stream_keys
+from fa_torch.errors import UserError, suggest
+from fa_torch.features.maps import LISTED, Basis, dense_features, features
+from fa_torch.features.space import Input, Space
+from fa_torch.online.exploration import choose
+from fa_torch.study.files import read_arrays, read_json, write_arrays, write_json
+from fa_torch.td.environments.recipes import flatten
+from fa_torch.td.problem import Problem
+from fa_torch.td.rules import linear_values
+
+FORMAT = 1
+_CHUNK_VALUES = 2**22  # Features held at once.
+
+
+@dataclass(frozen=True)
+class Form:
+    """What turns a member's weights into values."""
+
+    space: Space
+    basis: Basis
+    sizes: Sequence[int]  # Two for a linear function.
+    actions: range | None  # None for an agent that only predicts.
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Form":
+        actions = problem.env.actions if problem.config.agent.controls else None
+        return cls(problem.env.space, problem.basis, problem.sizes, actions)
+
+    def values(self, weights: Array, states: Array) -> Array:
+        """(M, P) and (N, d) -> (M, N, A)."""
+        count = max(1, len(states) * len(weights) * self.basis.size // _CHUNK_VALUES)
+        return np.concatenate([self._values(weights, part) for part in np.array_split(states, count)], axis=1)
+
+    def _values(self, weights: Array, states: Array) -> Array:
+        values = np.empty((len(weights), len(states), self.sizes[-1]))
+        if len(self.sizes) == 2:
+            phi = features(self.basis, states)
+            linear_values(np.ascontiguousarray(weights), np.arange(len(weights)), self.basis.size, phi, values)
+        elif len(states):
+            from fa_torch.td.neural import value_networks
+
+            x = np.repeat(dense_features(self.basis, states)[None], len(weights), axis=0)
+            values[:] = value_networks(self.sizes, weights, weights.dtype.name).outputs(x)
+        return values
+
+
+class Agent:
+    """One member of a study.
+
+    A state is an observation as its environment gives it: a chain's state number, a vector, or for a log also
+    a dict by column name. Several states are an array or a list with one in each row, or a DataFrame.
+    """
+
+    def __init__(self, form: Form, weights: Array, setting: Mapping[str, Any], seed: int) -> None:
+        self._form, self.setting, self.seed = form, dict(setting), seed
+        # A linear agent's are (D,) if it predicts and (A, D) if it controls. A network's are flat.
+        self.weights = weights.reshape(-1, form.basis.size) if len(form.sizes) == 2 and form.actions else weights
+        self._stream = stream_keys([seed], "ties")
+
+    def __repr__(self) -> str:
+        return f"Agent(setting={self.setting}, seed={self.seed})"
+
+    def value(self, state: Any) -> Any:
+        """The value of a state, or an array for several. For control it is that of the best action."""
+        values, single = self._values(state)
+        return float(values.max()) if single else values.max(axis=1)
+
+    def action_values(self, state: Any) -> Array:
+        """(A,) for a state, or (N, A) for several."""
+        self._actions()
+        values, single = self._values(state)
+        return values[0] if single else values
+
+    def act(self, state: Any) -> Any:
+        """The greedy action, or an array for several states. Ties are broken at random."""
+        first = self._actions().start
+        values, single = self._values(state)
+        chosen = [first + int(choose(row[None], np.zeros(1), self._stream)[0][0]) for row in values]
+        return chosen[0] if single else np.array(chosen, dtype=np.int64)
+
+    def _actions(self) -> range:
+        if self._form.actions is None:
+            raise UserError("This agent only predicts, so use value(). To act, train sarsa, expected_sarsa or q.")
+        return self._form.actions
+
+    def _values(self, state: Any) -> tuple[Array, bool]:
+        states, single = _read_states(self._form, state)
+        return self._form.values(self.weights.reshape(1, -1), states)[0], single
+
+
+def _label(own: Input, cell: Any) -> float:
+    if not own.levels:
+        return float(cell)
+    spellings = [str(cell), str(cell).lower(), *([f"{cell:.15g}"] if isinstance(cell, float) else [])]
+    if found := [text for text in spellings if text in own.levels]:
+        return own.levels.index(found[0])
+    raise UserError(f"{own.name}: {cell!r} was not in the log. {suggest(str(cell), own.levels)}")
+
+
+def _as_rows(space: Space, state: Any) -> tuple[Array, bool]:
+    names, d = [own.name for own in space], len(space)
+    logged = bool(space[0].levels or space[0].moments)
+    if logged and hasattr(state, "keys") and not (d == 1 and getattr(state, "name", None) == names[0]):
+        if missing := [name for name in names if name not in state]:
+            raise UserError(f"The state needs {missing[0]}, which is missing.")
+        state = np.array([state[name] for name in names], dtype=object).T
+    if any(own.levels for own in space):
+        cells = np.array(state, dtype=object)
+        rows = [[_label(own, cell) for own, cell in zip(space, row, strict=True)] for row in cells.reshape(-1, d)]
+        state = np.array(rows).reshape(cells.shape)
+    numbers = flatten(state)
+    nested = isinstance(state, list | np.ndarray) and len(state if np.ndim(numbers) and np.iterable(state) else ()) > 0
+    if len(numbers) == d:  # One state, or a batch of one.
+        return numbers[None], not (nested and len(state) == 1 and (d > 1 or np.ndim(state) > 1))
+    if not np.iterable(state) or len(numbers) != len(state) * d:
+        raise UserError(f"A state has {d} numbers ({', '.join(names[:8])}), but {len(numbers)} were given.")
+    return numbers.reshape(-1, d), False
+
+
+def _read_states(form: Form, state: Any) -> tuple[Array, bool]:
+    """(N, d), and whether a single state was given."""
+    try:
+        states, single = _as_rows(form.space, state)
+    except UserError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise UserError(f"A state is {len(form.space)} numbers, and this one cannot be read as such: {error}") from None
+    if not np.isfinite(states).all():
+        raise UserError("A state holds a missing or infinite number.")
+    for own, column in zip(form.space, states.T, strict=True):
+        counted = own.whole and (form.basis.kind == LISTED or not own.moments)
+        if counted and (wrong := column[(column < own.low) | (column > own.high) | (column % 1 != 0)]).size:
+            raise UserError(f"{own.name}: {wrong[0]:g} should be a whole number from {own.low:g} to {own.high:g}.")
+    return states, single
+
+
+def save(
+    folder: Path,
+    forms: Sequence[Form],
+    swept: Sequence[Mapping[str, Any]],
+    weights: Sequence[Array],
+    diverged: Array,
+    seeds: range,
+    best: int,
+) -> None:
+    """For each setting: its form, its swept keys, its (seeds, P) weights, and (seeds,) flags."""
+    distinct = {id(form): form for form in forms}
+    places = {key: place for place, key in enumerate(distinct)}
+    arrays: State = {f"weights/{place}": own for place, own in enumerate(weights)} | {"diverged": diverged}
+    described = []
+    for place, form in enumerate(distinct.values()):
+        arrays |= {f"inputs/{place}": form.basis.inputs, f"table/{place}": form.basis.table}
+        actions = form.actions and [form.actions.start, form.actions.stop]
+        space = [asdict(own) for own in form.space]
+        described.append({"space": space, "basis": form.basis.kind, "sizes": form.sizes, "actions": actions})
+    write_arrays(folder / "model" / "weights.safetensors", arrays, {"format": FORMAT})
+    settings = [{"swept": own, "form": places[id(form)]} for own, form in zip(swept, forms, strict=True)]
+    document = {"best": best, "seeds": [seeds.start, seeds.stop], "settings": settings, "forms": described}
+    write_json(folder / "model" / "agent.json", {"format": FORMAT, **document})
+
+
+def _find_setting(settings: Sequence[Mapping[str, Any]], wanted: int | Mapping[str, Any]) -> int:
+    if not isinstance(wanted, Mapping):
+        if not isinstance(wanted, int | np.integer) or not 0 <= wanted < len(settings):
+            raise UserError(
+                f"setting: {wanted!r} should be a row of results.csv, from 0 to {len(settings) - 1}, "
+                "or a dict of swept values."
+            )
+        return int(wanted)
+    found = [i for i, own in enumerate(settings) if all(own["swept"].get(k, ...) == v for k, v in wanted.items())]
+    if len(found) != 1:
+        raise UserError(
+            f"setting: {dict(wanted)} matches {len(found)} settings, and should match one. "
+            f"The first setting is {settings[0]['swept']}."
+        )
+    return found[0]
+
+
+def load(folder: Path, setting: int | Mapping[str, Any] | None = None, seed: int | None = None) -> Agent:
+    """setting: a row of results.csv, or its swept values. The default is the best setting's first seed."""
+    document = read_json(folder / "model" / "agent.json", FORMAT)
+    arrays, _ = read_arrays(folder / "model" / "weights.safetensors")
+    place = document["best"] if setting is None else _find_setting(document["settings"], setting)
+    seeds, chosen = range(*document["seeds"]), document["settings"][place]
+    if seed is None:
+        seed = seeds[int(arrays["diverged"][place].argmin())]  # The first that did not diverge.
+    if seed not in seeds:
+        raise UserError(f"seed: {seed!r} was not trained. The seeds are {seeds[0]} to {seeds[-1]}.")
+    if arrays["diverged"][place, seeds.index(seed)]:
+        warnings.warn(f"Seed {seed} of this setting diverged or was stopped, so its values mean little.", stacklevel=3)
+    described = document["forms"][chosen["form"]]
+    space = [Input(**{name: value for name, value in own.items() if value is not None}) for own in described["space"]]
+    basis = Basis(
+        described["basis"], described["sizes"][0], *(arrays[f"{name}/{chosen['form']}"] for name in ("inputs", "table"))
+    )
+    form = Form(space, basis, described["sizes"], described["actions"] and range(*described["actions"]))
+    return Agent(form, arrays[f"weights/{place}"][seeds.index(seed)].copy(), chosen["swept"], seed)

@@ -1,0 +1,1 @@
+"""Where transitions come from: compiled dynamics, logs and Gymnasium."""

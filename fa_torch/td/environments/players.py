@@ -1,0 +1,135 @@
+"""Running Gymnasium environments, which are restored by replaying the current episode's seed and actions."""
+
+import warnings
+from array import array
+from collections.abc import Sequence
+from functools import partial
+from math import isfinite
+from typing import Any
+
+import numpy as np
+
+from fa_torch.arrays import Array, State
+from fa_torch.errors import UserError
+from fa_torch.seeds import seed_sequence
+from fa_torch.td.environments.dynamics import CUT, RATIO, REWARD, STATE, TERMINAL
+from fa_torch.td.environments.recipes import Recipe, flatten
+from fa_torch.td.workers import Crew, Pool
+
+RESET, IDLE = -1, -2  # Orders other than an action.
+
+
+class Player:
+    """One member's environment. It writes each step to the member's mail."""
+
+    def __init__(self, recipe: Recipe, seed: int, mail: Array) -> None:
+        self.env, self._name = recipe.make(), recipe.config.id or recipe.config.factory
+        self._first_seed = int(seed_sequence(seed, "episodes").generate_state(1)[0])
+        self._first_action = int(self.env.action_space.start)
+        self._x = mail[STATE:]
+        self._mail: Any = mail.data  # Quicker than NumPy for single numbers.
+        self._mail[RATIO] = 1.0
+        self._plain = self.env.observation_space.shape in ((), self._x.shape)
+        self.resets = 0
+        self.actions = array("B" if self.env.action_space.n <= 256 else "I")  # Of this episode.
+
+    def obey(self, order: int) -> None:
+        """Take an action, or start an episode."""
+        mail = self._mail
+        if order == RESET:
+            del self.actions[:]
+            self.resets += 1
+            # A large odd stride keeps different members from sharing a run of seeds.
+            observation, _ = self.env.reset(seed=(self._first_seed + self.resets * 0x9E3779B1) % 2**31)
+            reward, terminated, truncated = 0.0, False, False
+        else:
+            self.actions.append(order)
+            observation, reward, terminated, truncated, _ = self.env.step(order + self._first_action)
+        self._x[:] = observation if self._plain else flatten(observation)
+        mail[REWARD], mail[TERMINAL], mail[CUT] = float(reward), 1.0 if terminated else 0.0, 1.0 if truncated else 0.0
+        if not isfinite(mail[REWARD] if terminated else sum(mail)):
+            raise UserError(
+                f"{self._name} returned the reward {reward} and the observation {observation}, "
+                f"{len(self.actions)} steps into an episode. Both must be finite."
+            )
+
+    def replay(self, resets: int, actions: Sequence[int], x: Array) -> bool:
+        """Go back to where a checkpoint was, and say whether the state there is x again."""
+        self.resets = resets - 1
+        self.obey(RESET)
+        for action in actions:
+            if self._mail[TERMINAL] or self._mail[CUT]:
+                return False
+            self.obey(action)
+        return not (self._mail[TERMINAL] or self._mail[CUT]) and np.array_equal(self._x, x)
+
+
+class Players:
+    """The environments of some members."""
+
+    def __init__(self, recipe: Recipe, seeds: Sequence[int], n_inputs: int) -> None:
+        self.mail = np.zeros((len(seeds), STATE + n_inputs))
+        self.each = [Player(recipe, seed, mail) for seed, mail in zip(seeds, self.mail, strict=True)]
+
+    def obey(self, orders: Array) -> Array:
+        for player, order in zip(self.each, orders.tolist(), strict=True):
+            if order != IDLE:
+                player.obey(order)
+        return self.mail
+
+    def histories(self) -> list[Array]:
+        """For each member, how many episodes it has begun, and then the actions of the last."""
+        return [np.array([player.resets, *player.actions], dtype=np.int64) for player in self.each]
+
+    def replay(self, histories: Sequence[Array], playing: Array, states: Array) -> Array:
+        """Restore the episodes of the members that are playing one. Returns which could not be."""
+        lost = np.zeros(len(self.each), dtype=bool)
+        for m, (player, history) in enumerate(zip(self.each, histories, strict=True)):
+            player.resets = int(history[0])
+            lost[m] = playing[m] and not player.replay(player.resets, history[1:].tolist(), states[m])
+        return lost
+
+    def close(self) -> None:
+        for player in self.each:
+            player.env.close()
+
+
+class SpreadPlayers:
+    """Gymnasium environments in a pool's processes, each of which takes a run of the members."""
+
+    def __init__(self, recipe: Recipe, seeds: Sequence[int], n_inputs: int, pool: Pool) -> None:
+        self._parts = np.array_split(np.arange(len(seeds)), min(pool.size, len(seeds)))
+        builders = [partial(Players, recipe, [seeds[m] for m in part], n_inputs) for part in self._parts]
+        self._crew = Crew(pool, builders, range(len(builders)))
+
+    def obey(self, orders: Array) -> Array:
+        return np.concatenate(self._crew.call("obey", [(orders[part],) for part in self._parts]))
+
+    def histories(self) -> list[Array]:
+        return [history for part in self._crew.call("histories") for history in part]
+
+    def replay(self, histories: Sequence[Array], playing: Array, states: Array) -> Array:
+        args = [([histories[m] for m in part], playing[part], states[part]) for part in self._parts]
+        return np.concatenate(self._crew.call("replay", args))
+
+    def close(self) -> None:
+        self._crew.call("close")
+
+
+def pack(histories: Sequence[Array]) -> State:
+    return {"histories": np.concatenate(histories), "history_ends": np.cumsum([len(own) for own in histories])}
+
+
+def unpack(state: State) -> list[Array]:
+    return np.split(state["histories"], state["history_ends"][:-1])
+
+
+def begin_again(records: Array, lost: Array) -> None:
+    """Drop the unfinished episodes of members whose environment did not repeat itself."""
+    if lost.any():
+        warnings.warn(
+            "The environment did not repeat an episode from its seed and actions, so that episode starts afresh, "
+            "and results will differ from an unbroken run's. Draw its random numbers from self.np_random.",
+            stacklevel=2,
+        )
+        records["fresh"][lost], records["gain"][lost], records["age"][lost] = True, 0.0, 0

@@ -1,0 +1,160 @@
+"""How to make a Gymnasium environment, in this process or in a worker, and what its spaces mean here."""
+
+import copy
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fa_torch.arrays import Array
+from fa_torch.config.td import EnvConfig
+from fa_torch.errors import UserError
+from fa_torch.features.space import Input
+from fa_torch.imports import find
+from fa_torch.td.environments.description import Environment
+from fa_torch.td.workers import pickler
+
+_NO_BOUND = 1e30  # Many environments write the largest float32 where they mean infinity.
+_SAMPLE_STEPS = 500
+
+
+def _gymnasium() -> Any:
+    try:
+        import gymnasium
+    except ImportError:
+        raise UserError(
+            'env.name: gymnasium needs Gymnasium. Run `pip install ".[gymnasium]"` in the clone, '
+            "or `pip install gymnasium`."
+        ) from None
+    return gymnasium
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: EnvConfig
+    registered: Any = None  # The ID's entry in the registry, for workers, which never ran the code that added it.
+
+    def make(self) -> Any:
+        gymnasium, config = _gymnasium(), self.config
+        key, name = ("env.id", config.id) if config.id else ("env.factory", config.factory)
+        assert name is not None
+        kwargs = copy.deepcopy(config.kwargs)
+        if self.registered is not None:
+            gymnasium.registry.setdefault(self.registered.id, self.registered)
+        try:
+            if config.factory:
+                return find(name, key)(**kwargs)
+            if config.max_episode_steps is not None:
+                kwargs["max_episode_steps"] = config.max_episode_steps
+            return gymnasium.make(_located(name), **kwargs)
+        except UserError:
+            raise
+        except (gymnasium.error.Error, ImportError, TypeError, ValueError, KeyError) as error:
+            given = f" with env.kwargs {config.kwargs}" if config.kwargs else ""
+            raise UserError(f"{key}: cannot make {name}{given}: {type(error).__name__}: {error}") from error
+
+
+def _located(name: str) -> str:
+    """An ID as the user wrote it. Reading a config puts the folder of its module in front."""
+    place, colon, own = name.rpartition(":")
+    if not colon:
+        return name
+    try:
+        module = find(f"{place}:__dir__", "env.id").__self__  # type: ignore[attr-defined]
+    except UserError as error:
+        raise UserError(str(error).replace(":__dir__", "")) from error
+    return f"{module.__name__}:{own}"
+
+
+def _registered(env: Any) -> Any:
+    """The registry's entry, in a form that a process which cannot import the user's script can still use."""
+    from gymnasium.envs.registration import load_env_creator, registry
+
+    spec: Any = registry[env.unwrapped.spec.id]
+    if isinstance(spec.entry_point, str):
+        spec = replace(spec, entry_point=load_env_creator(spec.entry_point))
+    home = getattr(spec.entry_point, "__module__", None) or "__main__"
+    top = home.partition(".")[0]
+    if home in sys.modules and top != "__main__" and not any(f.find_spec(top, None) for f in sys.meta_path):
+        pickler().register_pickle_by_value(sys.modules[home])
+    return spec
+
+
+def flatten(observation: Any) -> Array:
+    """An observation's numbers, in the order of `_inputs`."""
+    if isinstance(observation, Mapping):
+        observation = [observation[name] for name in sorted(observation)]
+    if isinstance(observation, tuple | list):
+        if all(np.isscalar(part) for part in observation):
+            return np.array(observation, dtype=np.float64)
+        return np.concatenate([flatten(part) for part in observation])
+    return np.asarray(observation, dtype=np.float64).ravel()
+
+
+def _inputs(space: Any, name: str) -> Iterator[Input]:
+    spaces = _gymnasium().spaces
+    if isinstance(space, spaces.Discrete):
+        yield Input(name, int(space.start), int(space.start + space.n - 1), whole=True, nominal=True)
+    elif isinstance(space, spaces.MultiDiscrete):
+        for i, (start, count) in enumerate(zip(space.start.ravel().tolist(), space.nvec.ravel().tolist(), strict=True)):
+            yield Input(f"{name}[{i}]", start, start + count - 1, whole=True, nominal=True)
+    elif isinstance(space, spaces.MultiBinary):
+        yield from (Input(f"{name}[{i}]", 0, 1, whole=True) for i in range(int(np.prod(space.shape))))
+    elif isinstance(space, spaces.Box):
+        whole = space.dtype.kind in "iub"
+        lows = np.where(
+            space.bounded_below & (flatten(space.low) > -_NO_BOUND).reshape(space.shape), space.low, -np.inf
+        )
+        highs = np.where(
+            space.bounded_above & (flatten(space.high) < _NO_BOUND).reshape(space.shape), space.high, np.inf
+        )
+        for i, (low, high) in enumerate(zip(lows.ravel().tolist(), highs.ravel().tolist(), strict=True)):
+            yield Input(f"{name}[{i}]", low, high, whole=whole)
+    elif isinstance(space, spaces.Tuple | spaces.Dict):
+        for part in sorted(space.spaces) if isinstance(space, spaces.Dict) else range(len(space)):
+            yield from _inputs(space[part], f"{name}[{part}]")
+    else:
+        raise UserError(
+            f"the observation space {space} is not supported. It should be Box, Discrete, MultiDiscrete or "
+            "MultiBinary, or a Tuple or Dict of those."
+        )
+
+
+def _wander(recipe: Recipe, actions: range) -> Array:
+    """The states that random actions lead to."""
+    env, rng, states, ended = recipe.make(), np.random.default_rng(0), [], True
+    for step in range(_SAMPLE_STEPS):
+        if ended:
+            states.append(flatten(env.reset(seed=step)[0]).copy())
+        observation, _, terminated, truncated, _ = env.step(actions[rng.integers(len(actions))])
+        if not (ended := terminated or truncated):
+            states.append(flatten(observation).copy())
+    env.close()
+    return np.array(states)
+
+
+def inspect(config: EnvConfig) -> Environment:
+    """Make the environment once, to learn its spaces and to refuse what cannot be used."""
+    gymnasium, recipe, name = _gymnasium(), Recipe(config), config.id or config.factory
+    env = recipe.make()
+    if not isinstance(env, gymnasium.Env):
+        raise UserError(f"env.factory: {name} should return a gymnasium.Env, not a {type(env).__name__}.")
+    try:
+        moves = getattr(env, "action_space", None)
+        if not isinstance(moves, gymnasium.spaces.Discrete):
+            raise UserError(
+                f"the action space {moves} is not supported: TD agents need discrete actions. Wrap the environment "
+                "so that its action space is Discrete, and name the wrapper in env.factory."
+            )
+        space = list(_inputs(getattr(env, "observation_space", None), "observation"))
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from None
+    finally:
+        env.close()
+    actions = range(int(moves.start), int(moves.start + moves.n))
+    limit = env.spec.max_episode_steps if env.spec else None
+    source = replace(recipe, registered=_registered(env)) if config.id and ":" not in config.id else recipe
+    return Environment(space, source, actions, limit, sample=partial(_wander, source, actions))

@@ -1,0 +1,132 @@
+"""Neural agents in a compiled environment on a CPU: the steps of `NeuralTeam` and the Trainer's kernel in one loop.
+
+Each member takes many steps before the next begins, so its networks stay in the cache and no thread waits.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fa_torch.arrays import Array
+from fa_torch.compiled.jit import kernel, part
+from fa_torch.td.environments.dynamics import STATE, World, post
+from fa_torch.td.ledger import FINISHED
+from fa_torch.td.neural import NeuralTeam
+from fa_torch.td.neural_steps import Batch, Books, Encoder, Memory, aim, respond, write_features
+from fa_torch.td.rounds import play_rounds
+from fa_torch.training.explicit import layer_table
+from fa_torch.training.kernel import CHUNK, PREDICT, TRAIN, run
+from fa_torch.training.layout import Network
+
+
+class Nets(NamedTuple):
+    """What the Trainer's kernel needs, besides weights and rows."""
+
+    layers: Array
+    loss: int
+    chosen: bool
+    adam: bool
+    hyper: Array
+    penalised: Array
+    steps: Array
+    own: Array  # (M,): each member reads its own table.
+    totals: Array
+    scratch: Array
+
+
+class Outputs(NamedTuple):
+    """Each is (M, B, A), or empty if the agent has no use for it."""
+
+    values: Array  # Of the new state, so B is 1.
+    later: Array
+    choosing: Array
+    now: Array
+
+
+@part
+def _copy(source: Array, target: Array) -> None:
+    for i in range(len(source)):
+        target[i] = source[i]
+
+
+@kernel
+def _play(
+    members: Array, ticks: int, world: World, books: Books, encoder: Encoder, memory: Memory, batch: Batch,
+    nets: Nets, store: Array, target: Array, inputs: Array, outputs: Outputs,
+) -> None:  # fmt: skip
+    first_row = np.zeros((len(inputs), 1, 1), np.int32)
+    # For each pass: the weights, the table, its rows, and where the outputs go. The last pass trains.
+    passes = (
+        (store, inputs, first_row, outputs.values),
+        (target, batch.next_x, batch.rows, outputs.later),
+        (store, batch.next_x, batch.rows, outputs.choosing),
+        (store, batch.x, batch.rows, outputs.now),
+        (store, batch.x, batch.rows, outputs.later),
+    )
+    for m in members:
+        me = books.records[m]
+        for _ in range(ticks):
+            post(world, me, books.streams[m], books.mail[m], memory.last.shape[1])
+            write_features(encoder, books.mail[m][STATE:], inputs[m, 0])
+            for place in range(len(passes)):
+                weights, x, rows, result = passes[place]
+                trains = place == len(passes) - 1
+                if trains:
+                    aim(m, me.method, memory.steps, batch, outputs.later, outputs.choosing, outputs.now)
+                if len(result):
+                    run(
+                        m, m + 1, TRAIN if trains else PREDICT, nets.layers, nets.loss, nets.chosen, nets.adam,
+                        nets.hyper, nets.penalised, weights, nets.steps, x, batch.y, nets.own, rows, batch.lr,
+                        nets.totals, result.reshape(len(result), -1), nets.scratch,
+                    )  # fmt: skip
+                if place == 0 and not respond(m, books, result[m, 0], encoder, memory, batch):
+                    break
+            if batch.copies[m]:
+                _copy(store[0, m], target[0, m])
+            if me.paused or me.phase >= FINISHED:
+                break
+
+
+class FusedTeam(NeuralTeam):
+    def advance(self, seconds: float) -> float:
+        world, learner, agent = self.problem.env.source, self.learner, self.problem.config.agent
+        assert isinstance(world, World)
+        network, rule, count = Network(self.problem.sizes), learner.rule, len(self.records)
+        shared = (
+            layer_table(network),
+            rule.loss,
+            rule.chosen,
+            rule.adam,
+            rule.hyper,
+            network.layout.penalised.astype(learner.real),
+        )
+        room = 2 * network.layout.size + CHUNK * (2 * max(network.sizes[1:]) + sum(network.sizes) + 1)
+        size = agent.replay.batch_size
+        shapes = (count, 1), (count, size), (count * agent.double, size), (count * self._off_policy, size)
+        outputs = Outputs(*(np.zeros((*shape, network.sizes[-1]), learner.real) for shape in shapes))
+        stores = learner.store.numpy(), self._target.store.numpy()
+
+        def play(members: Array, ticks: int) -> None:
+            scratch = torch.empty(room, dtype=learner.store.dtype).numpy()  # Aligned.
+            scratch[:-CHUNK], scratch[-CHUNK:] = 0, 1
+            nets = Nets(*shared, learner.steps.numpy(), np.arange(count), np.zeros((count, 2)), scratch)
+            encoder = self._encoder._replace(phi=self._encoder.phi.copy(), spare=self._encoder.spare.copy())
+            _play(
+                members,
+                ticks,
+                world,
+                self._books,
+                encoder,
+                self._memory,
+                self._batch,
+                nets,
+                *stores,
+                self._inputs,
+                outputs,
+            )
+
+        step_seconds = (
+            1e-6 + (1 + 1.5 * size / agent.replay.every) * network.row_seconds() + learner.step_seconds / count
+        )
+        return play_rounds(self, play, step_seconds, seconds)

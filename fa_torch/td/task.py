@@ -1,0 +1,210 @@
+"""The TD task, as the runner sees it."""
+
+import os
+from collections.abc import Hashable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fa_torch.arrays import Array, unnest
+from fa_torch.compiled.threads import n_threads
+from fa_torch.config.study import Study
+from fa_torch.config.td import CHAINS, EnvConfig, TDConfig
+from fa_torch.devices import choose_device, require_memory
+from fa_torch.errors import UserError
+from fa_torch.features.bases import chosen_name
+from fa_torch.models.networks import check_sizes
+from fa_torch.study.curves import write_parquet
+from fa_torch.study.exhibits import number
+from fa_torch.study.task import Conclusion, Findings, Finished, Member, Scores, Task
+from fa_torch.td import agent
+from fa_torch.td.environments.description import Environment, built_in, solve_chain
+from fa_torch.td.environments.dynamics import World
+from fa_torch.td.environments.recipes import Recipe, inspect
+from fa_torch.td.figures import value_plots
+from fa_torch.td.linear import linear_bytes
+from fa_torch.td.linear_compiled import CompiledTeam
+from fa_torch.td.linear_gymnasium import GymnasiumTeam
+from fa_torch.td.neural import CPU, NeuralTeam, neural_bytes
+from fa_torch.td.neural_compiled import FusedTeam
+from fa_torch.td.problem import Problem, shape_of
+from fa_torch.td.stack import TDStack, TeamKind
+from fa_torch.td.team import Entrant
+from fa_torch.td.workers import Pool
+from fa_torch.training.layout import Network
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_METRICS = ("final_return", "return", "greedy_return", "episode_steps", "value_rmse", "mean_value_rmse", "td_error")
+_STACK_BYTES = 2**29
+_GUESSED_EPISODE = 200  # Steps, to weigh a GPU against the CPU.
+
+
+def _environment(config: EnvConfig, frame: "pd.DataFrame | None") -> Environment:
+    if config.name == "table":
+        from fa_torch.td.environments.logs import read_log
+
+        return read_log(config, frame)
+    if frame is not None:
+        raise UserError(f"a DataFrame was given, but env.name is {config.name}. Set env.name: table.")
+    return inspect(config) if config.name == "gymnasium" else built_in(config)
+
+
+def _member_bytes(problem: Problem) -> int:
+    return neural_bytes(problem) if problem.neural else linear_bytes(problem)
+
+
+class TDTask(Task[TDConfig]):
+    def __init__(self, study: Study[TDConfig], frame: "pd.DataFrame | None") -> None:
+        super().__init__(study)
+        self.problems = self._read_problems(frame)  # One for each setting; those of one shape share it.
+        distinct = list({id(problem): problem for problem in self.problems}.values())
+        if len({problem.by_steps for problem in distinct}) > 1:
+            raise UserError("sweep: some settings run for episodes and others for steps. Give all the same one.")
+        for problem in distinct:
+            problem.check()
+            check_sizes(problem.sizes)
+            require_memory(_member_bytes(problem), "One member", "Use fewer features, or a smaller agent.replay.size.")
+        kept = sum(8 * (Network(p.sizes).layout.size + 4 * len(p.points)) for p in self.problems) * self.config.seeds
+        require_memory(3 * kept, "Keeping all members' weights and curves", "Use fewer seeds, settings or features.")
+        self.step_name = "step" if distinct[0].by_steps else "episode"
+        if not any(problem.config.agent.controls for problem in distinct):
+            self.plotted = ("value_rmse", "td_error")
+        self.fingerprint = "".join(dict.fromkeys(problem.env.fingerprint for problem in distinct))
+        self.notes = list(dict.fromkeys(note for problem in distinct for note in problem.env.notes))
+        self.notes += self._choices()
+        self._pool = Pool(n_threads())
+
+    def _read_problems(self, frame: "pd.DataFrame | None") -> list[Problem]:
+        envs: dict[str, Environment] = {}
+        truths, shapes, problems = {}, {}, []
+        for setting in self.settings:
+            config, shape = setting.config, shape_of(setting.config)
+            if shape not in shapes:
+                name = repr(config.env)
+                env = envs[name] = envs.get(name) or _environment(config.env, frame)
+                if config.env.name in CHAINS and (name, config.agent.discount) not in truths:
+                    assert isinstance(env.source, World)
+                    uniform = config.env.weighting == "uniform"
+                    truths[name, config.agent.discount] = solve_chain(env.source, config.agent.discount, uniform)
+                shapes[shape] = Problem(config, env, truths.get((name, config.agent.discount)))
+            problems.append(shapes[shape])
+        return problems
+
+    def _choices(self) -> list[str]:
+        """What was chosen for the user, in sentences."""
+        bases: dict[str, None] = {}
+        sizes: dict[str, None] = {}
+        for setting, problem in zip(self.settings, self.problems, strict=True):
+            config = setting.config
+            name = chosen_name(config.features, problem.space)
+            if config.features.name == "auto":
+                unbounded = config.env.name == "gymnasium" and not all(own.bounded for own in problem.space)
+                bases[name + (" (with features.low and features.high, other bases can be used)" * unbounded)] = None
+            if config.agent.lr is None and config.agent.name != "lstd" and not problem.neural:
+                sizes[f"{problem.default_lr:g} for {name}"] = None
+        return [
+            *([f"The features are {', '.join(bases)}."] if bases else []),
+            *([f"The step size agent.lr is {', '.join(list(sizes)[:8])} features."] if sizes else []),
+        ]
+
+    @cached_property
+    def _wants_gpu(self) -> bool:
+        if self.config.device != "auto":
+            return self.config.device == "cuda"
+        cpu_seconds = steps = 0.0
+        for problem in (problem for problem in self.problems if problem.neural):
+            replay = problem.config.agent.replay
+            length = problem.budget * (1 if problem.by_steps else _GUESSED_EPISODE)
+            rows = 1.5 * length * replay.batch_size / replay.every * self.config.seeds
+            cpu_seconds += rows * Network(problem.sizes).row_seconds() / n_threads()
+            steps = max(steps, 4 * length)  # Each step waits for the GPU several times.
+        return (
+            choose_device("auto", cpu_seconds, steps * len({id(problem) for problem in self.problems})).type == "cuda"
+        )
+
+    def _shape(self, member: Member) -> Hashable:
+        problem = self.problems[member.setting]
+        if isinstance(problem.env.source, Recipe) and not (problem.neural and self._wants_gpu):
+            return problem.neural, problem.budget, len(problem.points)  # Any shapes can share the worker processes.
+        return id(problem)
+
+    def _most(self, member: Member) -> int:
+        problem = self.problems[member.setting]
+        if problem.neural and self._wants_gpu:
+            return min(4096, 8 * _STACK_BYTES // _member_bytes(problem))
+        few = problem.neural or isinstance(problem.env.source, Recipe)
+        return min(32 * n_threads() if few else 4096, _STACK_BYTES // _member_bytes(problem))
+
+    def plan(self, workers: int) -> list[list[int]]:
+        return self.partition(self._shape, self._most, workers)
+
+    def build(self, members: list[int]) -> TDStack:
+        chosen = [self.members[place] for place in members]
+        problems = [self.problems[member.setting] for member in chosen]
+        entrants = [Entrant(self.settings[member.setting].config, member.seed) for member in chosen]
+        in_python, device = isinstance(problems[0].env.source, Recipe), CPU
+        kind: TeamKind = NeuralTeam if problems[0].neural else GymnasiumTeam if in_python else CompiledTeam
+        pool = self._pool if in_python else Pool(1)
+        if problems[0].neural and (self._wants_gpu or os.environ.get("FA_TORCH_ENGINE") == "graph"):
+            # One process drives the GPU, and the workers hold only environments.
+            device = choose_device("cuda") if self._wants_gpu else CPU
+            kind, pool = partial(NeuralTeam, device=device, pool=pool), Pool(1)
+        elif problems[0].neural and not in_python and self.config.precision != "bfloat16":
+            kind = FusedTeam
+        return TDStack(problems, entrants, kind, pool, device)
+
+    def score(self, finished: list[Finished]) -> Scores:
+        self._pool.close()
+        names = [name for name in _METRICS if any(name in stack.outcome for stack in finished)]
+        return self.over_seeds(
+            {name: self.collect(finished, name) for name in names}, self.collect(finished, "diverged") > 0
+        )
+
+    def remedy(self) -> None:
+        """Divergence is a result here: it is what Baird's counterexample is run to show."""
+
+    def _weights(self, finished: list[Finished]) -> list[Array]:
+        """For each setting, (seeds, P)."""
+        rows: dict[int, Array] = {}
+        for stack in finished:
+            for team, members in unnest("members", stack.outcome).items():
+                rows |= zip(np.array(stack.members)[members].tolist(), stack.outcome[f"weights/{team}"], strict=True)
+        return [np.array([rows[place] for place in places.tolist()]) for places in self.places()]
+
+    def conclude(self, findings: Findings) -> Conclusion:
+        best, finished, weights = findings.best, findings.finished, self._weights(findings.finished)
+        diverged = findings.scores.diverged[np.array(self.places())]
+        forms = {id(problem): agent.Form.of(problem) for problem in self.problems}
+        swept = [setting.swept for setting in self.settings]
+        agent.save(findings.folder, [forms[id(p)] for p in self.problems], swept, weights, diverged, self.seeds, best)
+        write_parquet(self, finished, findings.folder / "curves.parquet")
+        totals = {name: int(self.collect(finished, name).sum()) for name in ("steps", "episodes", "stalled")}
+        shown = [name for name in _METRICS if name in self.settings[best].config.metrics()]
+        exhibits = value_plots(self.problems[best], weights[best][~diverged[best]])
+        return Conclusion(self._headline(findings, totals["stalled"]), shown, summary=totals, exhibits=list(exhibits))
+
+    def _headline(self, findings: Findings, stalled: int) -> list[str]:
+        setting, places = self.settings[findings.best], self.places()[findings.best]
+        scores, select = findings.scores.settings[findings.best], self.study.select
+        lines = []
+        if select in scores and np.isfinite(scores[select].value):
+            value, low, high = scores[select]
+            interval = f" (95% interval {number(low)} to {number(high)})" if np.isfinite(low) else ""
+            lead = f"Best: {setting.label}, with" if setting.swept else "Result:"
+            lines.append(f"{lead} {select} {number(value)}{interval}.")
+            if setting.config.agent.controls and setting.config.greedy_episodes and select != "greedy_return":
+                lines.append(f"Without exploration, its greedy_return is {number(scores['greedy_return'].value)}.")
+        if cut := int(self.collect(findings.finished, "greedy_cut")[places].sum()):
+            total = len(places) * setting.config.greedy_episodes
+            lines.append(f"{cut:,} of its {total:,} greedy episodes had not ended at greedy_steps, and were cut there.")
+        if stalled:
+            lines.append(
+                f"{stalled:,} members were stopped in an episode that had not ended at give_up_steps, and count as "
+                "diverged. Set env.max_episode_steps, or give steps in place of episodes."
+            )
+        elif findings.scores.diverged.all():
+            lines.append("Every member diverged. Lower agent.lr, or off-policy use agent.name: tdc.")
+        return lines

@@ -1,0 +1,155 @@
+"""Objects that live in worker processes, so that Python environments use every core.
+
+Workers are fresh interpreters. Forking is unsafe beside threads and CUDA, and multiprocessing's spawn would
+run the user's script again. Pickles pass only over the pipes between a process and its own workers.
+"""
+
+import itertools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from fa_torch.errors import UserError
+
+_START = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from fa_torch.td.workers import serve; serve()"
+)
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_WATCH_SECONDS = 0.2
+
+Request = tuple[int, str, tuple[Any, ...]]  # An object's number, a method, and its arguments.
+
+
+def pickler() -> Any:
+    """cloudpickle comes with Gymnasium, and can send a class that a script defines."""
+    return import_module("cloudpickle")
+
+
+def _answer(objects: dict[int, Any], requests: Sequence[Request]) -> list[Any]:
+    answers = []
+    for number, method, args in requests:
+        if method == "__init__":
+            objects[number] = args[0]()
+        owner = objects.pop(number) if method == "close" else objects[number]
+        answers.append(None if method == "__init__" else getattr(owner, method)(*args))
+    return answers
+
+
+def _leave_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_WATCH_SECONDS)
+    os._exit(1)
+
+
+def serve() -> None:
+    """A worker's life. It ends when its pipe closes, or, if it is busy, when it finds that its parent has gone."""
+    requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What an environment prints must stay out of the pipe.
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):  # The parent answers these, and needs its workers to save.
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda *_: None)
+    threading.Thread(target=_leave_with, args=(pickle.load(requests),), daemon=True).start()
+    objects: dict[int, Any] = {}
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            message = pickle.load(requests)
+            answer: Any
+            try:
+                answer = _answer(objects, pickle.loads(message))
+            except UserError as error:
+                answer = UserError(str(error))
+            except Exception:
+                answer = RuntimeError(f"a worker process failed:\n{traceback.format_exc()}")
+            pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
+            answers.flush()
+    os._exit(0)
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()
+    with suppress(OSError), process:  # Closes the pipes, and waits.
+        pass
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _START],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | _ONE_THREAD,
+            start_new_session=True,  # Ctrl-C reaches the parent alone.
+        )
+        self.stop = weakref.finalize(self, _stop, self._process)
+        self.send(sys.path)
+        self.send(os.getpid())
+
+    def send(self, message: Any) -> None:
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):  # `receive` reports it.
+            pickle.dump(message, self._process.stdin)
+            self._process.stdin.flush()
+
+    def receive(self) -> list[Any]:
+        assert self._process.stdout is not None
+        try:
+            answer: list[Any] | Exception = pickle.load(self._process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            raise RuntimeError(f"a worker process died, with status {self._process.wait()}.") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+class Pool:
+    """This process, which is number 0, and workers that start when they are first needed."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.numbers = size, itertools.count()
+        self._workers: dict[int, _Worker] = {}
+        self._own: dict[int, Any] = {}
+
+    def ask(self, requests: dict[int, list[Request]]) -> dict[int, list[Any]]:
+        """Have each process answer its requests, all at once."""
+        others = [process for process in requests if process]
+        try:
+            for process in others:
+                if process not in self._workers:
+                    self._workers[process] = _Worker()
+                self._workers[process].send(pickler().dumps(requests[process]))
+            answers = {0: _answer(self._own, requests.get(0, []))}
+            return answers | {process: self._workers[process].receive() for process in others}
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.popitem()[1].stop()
+
+
+class Crew:
+    """Some objects in a pool's processes, whose methods are called together."""
+
+    def __init__(self, pool: Pool, builders: Sequence[Callable[[], Any]], homes: Sequence[int]) -> None:
+        self._pool, self.homes = pool, [home % pool.size for home in homes]
+        self._numbers = [next(pool.numbers) for _ in builders]
+        self.call("__init__", [(build,) for build in builders])
+
+    def call(self, method: str, args: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
+        """Each object's answer. args: each object's own arguments."""
+        requests: dict[int, list[Request]] = {}
+        for home, number, own in zip(self.homes, self._numbers, args or [()] * len(self.homes), strict=True):
+            requests.setdefault(home, []).append((number, method, own))
+        answers = {home: iter(found) for home, found in self._pool.ask(requests).items()}
+        return [next(answers[home]) for home in self.homes]
