@@ -57,6 +57,14 @@ def train(
     return run(make_task(study, data), None if out is None else Path(out).expanduser(), watcher or Watcher(), started)
 
 
+def submit(config: Source, out: Place, *, overrides: Sequence[str] = (), dry_run: bool = False) -> str:
+    """Check the config and the data here, and hand the study to Slurm. Returns what was done."""
+    study = read_study(config, overrides)
+    from fa_torch.study import slurm
+
+    return slurm.submit(make_task(study), make_task, Path(out).expanduser(), dry_run)
+
+
 def load(run: Place, **choices: Any) -> Any:
     """What a finished run learned: a predictor for a supervised task, and otherwise an agent."""
     from fa_torch.study.folder import Run

@@ -104,6 +104,29 @@ def report(
     print(f"Wrote {out}")
 
 
+@app.command()
+def submit(
+    config: Config,
+    out: Annotated[Path, typer.Option(help="The run folder, on a file system that the nodes share.")],
+    overrides: Overrides = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script, and submit nothing.")] = False,
+) -> None:
+    """Train a study on Slurm, or what is missing of it."""
+    from fa_torch import api
+
+    print(api.submit(config, out, overrides=overrides or (), dry_run=dry_run))
+    if not dry_run:
+        print(f"Progress: {_beside_python('fa-torch')} status {shlex.quote(str(out))}")
+
+
+@app.command()
+def status(run: RunFolder) -> None:
+    """Show a run's progress, its failures and where their logs are."""
+    from fa_torch.study.status import status
+
+    print(status(run))
+
+
 def main() -> None:
     try:
         app(prog_name="fa-torch")

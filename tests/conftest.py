@@ -1,8 +1,15 @@
 import os
+import sys
+from itertools import count
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import settings
+
+import fa_torch
+from fa_torch.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -29,3 +36,43 @@ def reference():
     if not folder or not Path(folder).is_dir():
         pytest.skip("FA_TORCH_DATA does not name the folder of reference data")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Train a config, given as keywords, into a new folder. There is no report unless one is asked for."""
+    numbers = count()
+
+    def run(task="regression", frame=None, **config):
+        return fa_torch.train({"task": task, "report": False, **config}, tmp_path / f"run{next(numbers)}", data=frame)
+
+    return run
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd):
+    """Call the command line in this process. Returns (status, standard output, standard error)."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fa-torch", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capfd.readouterr()
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def configs():
+    return Path(__file__).parents[1] / "configs"
+
+
+@pytest.fixture
+def houses():
+    """A table with numbers, a category and empty cells, whose price is linear in them."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"area": rng.uniform(40, 200, 203).round(1), "age": rng.integers(0, 90, 203).astype(float)})
+    frame["town"] = rng.choice(["Ayr", "Bath", "Cork"], 203)
+    frame["price"] = 2000 * frame.area - 500 * frame.age + 3e4 * (frame.town == "Bath") + rng.normal(0, 5000, 203)
+    frame.loc[[3, 50, 120], "age"] = np.nan
+    return frame

@@ -17,8 +17,7 @@ from fa_torch.errors import UserError
 
 C = TypeVar("C", bound=TaskConfig)
 Source = str | os.PathLike[str] | Mapping[str, Any]
-# select is compared apart, once its default is filled in.
-_MAY_CHANGE = ("device", "cluster", "report", "checkpoint_seconds", "parallel", "select")
+_MAY_CHANGE = ("device", "cluster", "report", "checkpoint_seconds", "parallel")
 
 
 @cache
@@ -65,7 +64,7 @@ class Study(Generic[C]):
 
     @property
     def select(self) -> str:
-        return self.config.select or next(iter(self.config.metrics()))
+        return str(self.config.select)
 
 
 def parse_overrides(overrides: Sequence[str]) -> list[tuple[str, Any]]:
@@ -108,6 +107,7 @@ def _expand(schema: type[C], base: Flat, grids: list[Grid]) -> tuple[list[Settin
         swept = {leaf: value for name in sorted(parts, key=len) for leaf, value in parts[name].items()}
         config, idle = keys.settle(schema, base | swept, schema.defaults, schema.unused)
         config.check()
+        config = config.model_copy(update={"select": config.select or next(iter(config.metrics()))})
         for name, value in (base | swept).items():
             reason = idle.get(keys.owner(schema, name))
             if reason is None or value is None:
@@ -141,12 +141,11 @@ def _read(tree: Any, folder: Path, overrides: Sequence[str], name: str) -> Study
         raise UserError("these overrides leave one grid of the sweep empty. Override `sweep` as a whole.")
     settings, common = _expand(schema, base, grids)
     config = settings[0].config
-    if config.select is not None and not all(config.select in s.config.metrics() for s in settings):
+    if not all(config.select in s.config.metrics() for s in settings):
         raise UserError(f"select: {config.select!r} is not a metric here. Choose from {', '.join(config.metrics())}.")
     check_members(len(settings) * config.seeds)
-    common["select"] = config.select or next(iter(config.metrics()))
     sweep = {"sweep": grids[0] if len(grids) == 1 else grids} if grids else {}
-    identity = _decisive(schema, common | sweep) | {"select": common["select"]}
+    identity = _decisive(schema, common | sweep)
     if not any(key.startswith("cluster.") for key in base):
         common = {key: value for key, value in common.items() if not key.startswith("cluster.")}
     return Study(name, settings, keys.unflatten(schema, common) | sweep, identity)

@@ -112,7 +112,7 @@ class SupervisedConfig(TaskConfig):
         return found
 
     def unused(self) -> dict[str, str]:
-        idle = {}
+        idle: dict[str, str] = {}
         if self.data.name != "table":
             reading = [f"data.{name}" for name in TableConfig.model_fields if name != "drop"]
             names = [*reading, "validation.group", "validation.time"]

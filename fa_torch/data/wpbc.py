@@ -22,6 +22,7 @@ def _is_right(content: bytes) -> bool:
 
 def fetch() -> str:
     """The file's text: from the folder FA_TORCH_DATA or a folder in it, the user's cache, or else UCI."""
+    content: bytes
     chosen = os.environ.get("FA_TORCH_DATA")
     folder = Path(chosen).expanduser() if chosen else None
     for path in [*folder.glob("wpbc.data"), *sorted(folder.glob("*/wpbc.data"))] if folder else ():
@@ -35,7 +36,7 @@ def fetch() -> str:
     advice = f"Get wpbc.data from {URL} and put it {where} FA_TORCH_DATA."
     try:
         with urlopen(URL, timeout=30) as response:
-            content = response.read(_MOST_BYTES)
+            content = bytes(response.read(_MOST_BYTES))
     except (OSError, HTTPException) as error:
         raise UserError(f"wpbc could not be downloaded ({error}). {advice}") from None
     if not _is_right(content):

@@ -32,14 +32,14 @@ def fit_regression(system: System, l1: Array, l2: Array) -> Fits:
     status, rank = np.full(len(l1), SOLVED), np.full(len(l1), np.nan)
     if len(smooth := np.flatnonzero(l1 == 0)):
         for spectrum, places in spectra(system, l2[smooth]):
-            w[smooth[places]] = spectrum.ridge_path(torch.as_tensor(l2[smooth[places]]).to(w))
+            w[smooth[places]] = spectrum.ridge_path(torch.from_numpy(l2[smooth[places]]).to(w))
             rank[smooth[places]] = spectrum.rank
     if len(sparse := np.flatnonzero(l1 > 0)):
         from fa_torch.solvers.lasso import lasso_path  # Only a lasso waits for Numba to load.
 
         z = np.ascontiguousarray(system.z.T.cpu().numpy()).T
         paths = each(lambda y: lasso_path(z, y, l1[sparse], l2[sparse]), system.y.T.cpu().numpy())
-        w[sparse] = torch.as_tensor(np.stack([weights for weights, _ in paths], axis=-1)).to(w)
+        w[sparse] = torch.from_numpy(np.stack([weights for weights, _ in paths], axis=-1)).to(w)
         status[sparse] = np.where(np.all([converged for _, converged in paths], axis=0), SOLVED, STALLED)
     return Fits(system.on_features(w, system.y_mean), status, rank)
 

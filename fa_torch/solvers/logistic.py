@@ -138,7 +138,7 @@ class Logistic:
             w, corner = theta[order][n_free:], factor[n_free:, n_free:]
             arrays = [part.cpu().numpy() for part in (corner, corner @ w + pull[n_free:], w)]
             found, _ = lasso_path(arrays[0], arrays[1], np.array([2 * l1]), np.zeros(1), arrays[2])
-            move[n_free:] = torch.as_tensor(found[0]).to(w) - w
+            move[n_free:] = torch.from_numpy(found[0]).to(w) - w
         right = (pull - factor @ move)[:n_free, None]
         move[:n_free] = torch.linalg.solve_triangular(factor[:n_free, :n_free], right, upper=True)[:, 0]
         step[free] = move[order.argsort()]

@@ -7,6 +7,7 @@ all read only the root.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ def combine(roots: Sequence[Tensor]) -> Tensor:
 
 def _from_gram(chunks: Chunks) -> Tensor | None:
     """The Cholesky factor of A'A, unless forming that would lose too many digits."""
-    gram = torch.as_tensor(sum(chunk.T @ chunk for chunk in chunks()))
+    gram = reduce(Tensor.add_, (chunk.T @ chunk for chunk in chunks()))
     size = gram.diagonal().sqrt()
     if not (size.isfinite().all() and size.min() > 1e-140):
         return None

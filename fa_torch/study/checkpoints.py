@@ -9,6 +9,11 @@ from fa_torch.study.files import check_format, read_arrays, write_arrays, write_
 from fa_torch.study.task import Curve, Finished
 
 FORMAT = 1
+Plan = dict[str, list[int]]  # The members of each stack, by its name.
+
+
+def named(stacks: list[list[int]]) -> Plan:
+    return {f"stack-{place}": members for place, members in enumerate(stacks)}
 
 
 def halves(name: str, members: list[int]) -> list[tuple[str, list[int]]]:

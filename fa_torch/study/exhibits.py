@@ -1,7 +1,7 @@
 """What a task hands to the report: plain plots and tables, which report.json stores."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -13,7 +13,8 @@ def _as_lists(values: Any) -> Any:
 
 
 if TYPE_CHECKING:
-    Numbers = Rows = Any  # Arrays go in, and lists come out.
+    Numbers: TypeAlias = Any  # Arrays go in, and lists come out.
+    Rows: TypeAlias = Any
 else:
     Numbers = Annotated[list[float], BeforeValidator(_as_lists)]
     Rows = Annotated[list[list[float]], BeforeValidator(_as_lists)]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT = 1
+_WAIT_SECONDS = 120
 # What a study writes. study.json, which claims them, comes last, so that it is removed last.
 _OWNED = (
     *("summary.json", "config.yaml", "results.csv", "members.csv", "coefficients.csv", "out_of_fold.csv"),
@@ -46,24 +47,41 @@ def is_finished(folder: Path) -> bool:
     return (folder / "summary.json").is_file() and (folder / "study.json").is_file()
 
 
+class Busy(UserError):
+    pass
+
+
 @contextmanager
-def locked(folder: Path, job: int | None = None) -> Iterator[None]:
-    """Hold the whole folder, or only the share of one cluster job. A killed process lets go."""
+def locked(folder: Path, job: int | None = None, wait: bool = False) -> Iterator[None]:
+    """Hold the whole folder, or only the share of one cluster job. A killed process lets go.
+
+    wait: for jobs that are about to end.
+    """
+    locks = folder / ".locks"
     with ExitStack() as held:
         try:
-            (folder / ".locks").mkdir(parents=True, exist_ok=True)
-            if job is None:
-                held.enter_context(FileLock(folder / ".locks" / "folder", timeout=0))
-                shares = sorted((folder / ".locks").glob("job-*"))
-            else:
-                shares = [folder / ".locks" / f"job-{job}"]
-            for share in shares:
-                held.enter_context(FileLock(share, timeout=0))
+            locks.mkdir(parents=True, exist_ok=True)
+            whole = held.enter_context(FileLock(locks / "folder", timeout=1 if job is None else _WAIT_SECONDS))
+            for share in sorted(locks.glob("job-*")) if job is None else [locks / f"job-{job}"]:
+                held.enter_context(FileLock(share, timeout=_WAIT_SECONDS if wait or job is not None else 1))
+            if job is not None:
+                whole.release()
         except Timeout:
-            raise UserError(f"another command is working in {folder}. Wait for it, or choose another --out.") from None
+            raise Busy(f"another command is working in {folder}. Wait for it, or choose another --out.") from None
         except OSError as error:
             raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from None
         yield
+
+
+def is_held(folder: Path, name: str) -> bool:
+    """Whether a live process holds the lock of this name."""
+    if not (path := folder / ".locks" / name).exists():
+        return False
+    try:
+        with FileLock(path, timeout=0):
+            return False
+    except OSError:  # Timeout is one. So is a folder of someone else's, of which nothing can be said.
+        return True
 
 
 def check_same(folder: Path, study: Study[Any], fingerprint: str) -> dict[str, Any] | None:
@@ -148,4 +166,4 @@ class Run:
     def _table(self, name: str) -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.read_csv(self.path / name, float_precision="round_trip", keep_default_na=False, na_values=[""])
+        return pd.read_csv(self.path / name, keep_default_na=False, na_values=[""])

@@ -8,19 +8,13 @@ from fa_torch.devices import choose_device
 from fa_torch.errors import UserError
 from fa_torch.study import folder as folders
 from fa_torch.study.board import Board
-from fa_torch.study.checkpoints import Checkpoints
+from fa_torch.study.checkpoints import Checkpoints, Plan, named
 from fa_torch.study.driver import Driver
 from fa_torch.study.folder import Run
 from fa_torch.study.merge import AllDiverged, merge
 from fa_torch.study.ranks import Ranks, join
 from fa_torch.study.task import Task
 from fa_torch.study.watcher import Watcher
-
-Plan = dict[str, list[int]]  # The members of each stack, by its name.
-
-
-def named(stacks: list[list[int]]) -> Plan:
-    return {f"stack-{place}": members for place, members in enumerate(stacks)}
 
 
 def prepare(task: Task[Any], folder: Path, workers: int) -> Plan | None:

@@ -9,11 +9,13 @@ import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.data.columns import Columns
+from fa_torch.data.dataset import Dataset
 from fa_torch.data.encoding import input_names
 from fa_torch.data.tables import write_csv
 from fa_torch.features.polynomial import Term, spell
 from fa_torch.supervised.predictor import Predictor
 
+_REFINED_CELLS = 5000
 _SHORT = 8  # Terms in an equation that is printed.
 
 
@@ -43,9 +45,13 @@ def multiply_out(terms: list[Term], weights: Array, centre: Array, gain: Array) 
         return np.array([float(found[term]) for term in terms])
 
 
+def _terms(predictor: Predictor) -> list[Term]:
+    return [(), *getattr(predictor.module, "terms", [(place,) for place in range(predictor.encoder.width)])]
+
+
 def coefficients(predictor: Predictor, inputs: Columns) -> Coefficients:
     encoder, first = predictor.encoder, 0 if predictor.model.intercept else 1
-    terms = [(), *getattr(predictor.module, "terms", [(place,) for place in range(encoder.width)])]
+    terms = _terms(predictor)
     weight, *bias = (parameter.detach().numpy() for parameter in predictor.module.parameters())
     weights = np.column_stack([*(bias or [np.zeros(len(weight))]), weight])
     values = np.column_stack([multiply_out(terms, row, encoder.centre, encoder.gain) for row in weights]) + 0.0
@@ -53,6 +59,27 @@ def coefficients(predictor: Predictor, inputs: Columns) -> Coefficients:
     names[: len(encoder.quantiles)] = [f"quantile({name})" for name in names[: len(encoder.quantiles)]]
     outputs = list(predictor.class_names[-len(weight) :]) or [spec.name for spec in predictor.targets]
     return Coefficients(["intercept", *(spell(term, names) for term in terms[1:])][first:], values[first:], outputs)
+
+
+def refined(found: Coefficients, predictor: Predictor, data: Dataset) -> Coefficients:
+    """A small plain least-squares fit of full rank, after one correction from residuals in exact arithmetic.
+
+    An intercept near 1 beside targets in the millions would otherwise keep only nine digits.
+    """
+    encoder, x = predictor.encoder, data.inputs.numbers
+    if encoder.levels or encoder.quantiles or len(x) * found.values.size > _REFINED_CELLS or np.isnan(x).any():
+        return found
+    terms, first = _terms(predictor), 0 if predictor.model.intercept else 1
+    exact, scaled = np.vectorize(Decimal, otypes=[object]), encoder.transform(data.inputs)
+    with localcontext(prec=80):
+        raw = exact(x)
+        fitted = np.column_stack([raw[:, list(term)].prod(axis=1) for term in terms[first:]]) @ exact(found.values)
+        residuals = (exact(data.y) - fitted).astype(np.float64)
+    design = np.column_stack([scaled[:, list(term)].prod(axis=1) for term in terms[first:]])
+    sizes = np.abs(design).max(axis=0)
+    changes = np.pad(np.linalg.lstsq(design / sizes, residuals)[0] / sizes[:, None], [(first, 0), (0, 0)])
+    changes = np.column_stack([multiply_out(terms, column, encoder.centre, encoder.gain) for column in changes.T])
+    return found._replace(values=found.values + changes[first:])
 
 
 def write_coefficients(found: Coefficients, classes: bool, path: Path) -> None:

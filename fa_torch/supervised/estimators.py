@@ -72,7 +72,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         device: str = "auto",
         random_state: Any = 0,
     ) -> None:
-        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+        self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -121,7 +121,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.predictor_ = Predictor.of(job, *method.model(job, outcome, 0))
         self.module_ = self.predictor_.module
         for name in ("coef_", "intercept_", "terms_"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         if config.model.is_linear:  # In the data's units, and in scikit-learn's shapes.
             found, first = coefficients(self.predictor_, inputs), int(config.model.intercept)
             values = found.values[:, 0] if not classes and np.ndim(y) == 1 else found.values

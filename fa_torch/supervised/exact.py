@@ -115,7 +115,8 @@ class ExactStack:
                 }
                 shape = (longest[name], values.shape[2]) if name in longest else values.shape[1:]
                 self._found[name] = np.zeros((len(self._jobs), *shape), values.dtype)
-            self._found[name][places, *map(slice, values.shape[1:])] = values
+            into = self._found[name][:, : values.shape[1]] if values.ndim > 1 else self._found[name]
+            into[places] = values
 
     def advance(self) -> None:
         places = self._folds[self._done]

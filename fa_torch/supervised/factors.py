@@ -55,7 +55,7 @@ class Factors:
         return Features(replace(encoder, fill=encoder.centre + means[: len(encoder.fill)]), None)
 
     def y_shift(self, job: Job) -> Array:
-        return job.problem.y_centre * job.config.model.intercept
+        return np.where(job.config.model.intercept, job.problem.y_centre, 0.0)
 
     def chunks(self, job: Job, rows: Array) -> Iterator[Tensor]:
         """[1, features, targets - shift], on the device."""

@@ -213,7 +213,7 @@ class GradientStack:
         }
         for place, table in enumerate(self._tables):
             members = np.flatnonzero(self._places == place)
-            jobs, train = [self._jobs[m] for m in members], np.concatenate(table.rows[:2])
+            jobs, train = [self._jobs[m] for m in members.tolist()], np.concatenate(table.rows[:2])
             parts = {"train_tally": job_tally(jobs, self._outputs(members, 0, len(train)), train)}
             if len(valid := table.rows[2]):
                 outputs = self._outputs(members, len(train), len(valid))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from fa_torch.supervised.problem import Features, Job
 if TYPE_CHECKING:
     import pandas as pd
 
-    Rows = str | os.PathLike[str] | pd.DataFrame
+    Rows: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 FORMAT = 1
 _CHUNK_CELLS = 2**21

@@ -147,7 +147,7 @@ class Problem:
     def width(self, config: SupervisedConfig, fold: int) -> int:
         if (terms := self.terms(config, fold)) is not None:
             return len(terms)
-        return self.data.inputs.numbers.shape[1] + sum(len(own.names) for own in self.levels(config, fold))
+        return int(self.data.inputs.numbers.shape[1]) + sum(len(own.names) for own in self.levels(config, fold))
 
     def features(self, config: SupervisedConfig, fold: int, centred: bool = False) -> Features:
         """As fitted on the fold's training rows. centred: shift the inputs even if they are not standardised."""

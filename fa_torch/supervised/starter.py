@@ -26,12 +26,13 @@ def _comment(words: str) -> str:
     return "# " + "".join(letter if letter.isprintable() else " " for letter in words)
 
 
-def _grids(data: Dataset) -> list[tuple[str, dict[str, list[Any]]]]:
+def _grids(data: Dataset) -> tuple[dict[str, Any], list[tuple[str, dict[str, list[Any]]]]]:
+    """How networks train, and each grid of the sweep with a remark."""
     n_rows = len(data)
     width = len(input_names(data.inputs, fit_levels(data.inputs, np.arange(n_rows))))
     both = ["none", "quantile"] if data.inputs.number_names else ["none"]
     grids: list[tuple[str, dict[str, list[Any]]]] = []
-    path = ["auto"] if n_rows * (width * data.n_out) ** 2 < 3e10 or not data.classes else [1e-2, 1e-4]
+    path: list[Any] = ["auto"] if n_rows * (width * data.n_out) ** 2 < 3e10 or not data.classes else [1e-2, 1e-4]
     grids.append(("Linear, over a path of ridge penalties.", {"model": [{"name": "linear"}], "fit.l2": path}))
 
     # An exact fit costs rows x parameters², and a logistic one many times that.
@@ -48,12 +49,12 @@ def _grids(data: Dataset) -> list[tuple[str, dict[str, list[Any]]]]:
     weights = sum(a * b for a, b in zip([width, *hidden], [*hidden, data.n_out], strict=True))
     epochs = int(np.clip(_NETWORK_OPERATIONS / (6 * weights * n_rows), 4, 100 if large else 200))
     fit = {"lr": 3e-3, "batch_size": batch, "epochs": epochs, "schedule": "cosine"}
-    network = {"model": [{"name": "mlp", "hidden": hidden}], "fit": [fit], "data.transform": both}
+    network: dict[str, list[Any]] = {"model": [{"name": "mlp", "hidden": hidden}], "data.transform": both}
     decays = [0.2] if n_rows > 100_000 else [0.1, 0.3] if large else [0.01, 0.3, 1.0, 3.0]
     grids.append(
         ("ReLU networks. quantile gives skewed inputs a normal shape.", network | {"fit.weight_decay": decays})
     )
-    return grids
+    return fit, grids
 
 
 def _validation(roles: Roles, n_rows: int) -> list[str]:
@@ -106,8 +107,9 @@ def starter(path: Path, targets: list[str], overrides: Sequence[str]) -> str:
     )
     if len(data.classes) == 2 and data.y.mean() < RARE:
         lines.append("threshold: auto  # At 0.5, a rare class would hardly ever be predicted.")
-    lines += [*_validation(roles, len(data)), "sweep:"]
-    for remark, grid in _grids(data):
+    fit, grids = _grids(data)
+    lines += [*_validation(roles, len(data)), f"fit: {text.inline(fit)}  # For the networks.", "sweep:"]
+    for remark, grid in grids:
         lines.append(f"  {_comment(remark)}")
         lines += [
             f"  {' ' if at else '-'} {name}: {text.inline(values)}" for at, (name, values) in enumerate(grid.items())

@@ -12,6 +12,7 @@ from fa_torch.data.splits import NON_TEST
 from fa_torch.errors import UserError
 from fa_torch.solvers.fits import FAILURES
 from fa_torch.solvers.logistic import STALLED
+from fa_torch.study.intervals import Estimate
 from fa_torch.study.task import Conclusion, Findings, Finished, Member, Scores, Stack, Task
 from fa_torch.supervised import paths
 from fa_torch.supervised.describe import describe_data
@@ -145,7 +146,7 @@ class SupervisedTask(Task[SupervisedConfig]):
         settings, automatic = [], np.zeros(len(found), dtype=bool)
         for index, places in enumerate(self.places()):
             places = places.reshape(len({self.members[place].seed for place in places}), -1)
-            scores = {}
+            scores: dict[str, Estimate] = {}
             if self.settings[index].config.threshold == "auto":
                 self._choose_threshold(index, places, tallies["valid"])
                 automatic[places] = True

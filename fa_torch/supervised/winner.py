@@ -12,7 +12,7 @@ from fa_torch.errors import UserError
 from fa_torch.solvers.fits import FAILURES
 from fa_torch.study.task import Conclusion, Findings
 from fa_torch.supervised import figures, lessons, verdict
-from fa_torch.supervised.coefficients import coefficients, equations, write_coefficients
+from fa_torch.supervised.coefficients import coefficients, equations, refined, write_coefficients
 from fa_torch.supervised.exact import ExactMethod
 from fa_torch.supervised.metrics import decide
 from fa_torch.supervised.predictor import Predictor
@@ -89,6 +89,20 @@ def _opening(task: "SupervisedTask", job: Job, best: int) -> str:
     return f"The best of {count:,} settings by {task.study.select} is {family}: {task.settings[best].label}."
 
 
+def _add_coefficients(conclusion: Conclusion, job: Job, final: Predictor, rank: float, findings: Findings) -> None:
+    data, found = job.problem.data, coefficients(final, job.problem.data.inputs)
+    remarks = []
+    if not np.isnan(rank):
+        rank, count = int(rank) + job.config.model.intercept, len(found.terms)
+        conclusion.summary |= {"rank": rank, "terms": count}
+        if not data.classes and not job.config.fit.l2:
+            found = refined(found, final, data) if rank == count else found
+            remarks = [f"Its {count:,} terms have rank {rank:,}, so this is the fit of least norm."] * (rank < count)
+    write_coefficients(found, bool(data.classes), findings.folder / "coefficients.csv")
+    conclusion.headline += equations(found, bool(data.classes)) + remarks
+    conclusion.exhibits.append(figures.coefficient_sheet(found))
+
+
 def conclude(task: "SupervisedTask", findings: Findings) -> Conclusion:
     places = task.places()[findings.best]
     job = task.jobs[places[0]]
@@ -133,16 +147,7 @@ def conclude(task: "SupervisedTask", findings: Findings) -> Conclusion:
         if final.threshold != 0.5:
             headline.append(f"It predicts {final.class_names[1]} when that probability is above {final.threshold:.3g}.")
     if config.model.is_linear:
-        own = coefficients(final, problem.data.inputs)
-        write_coefficients(own, task.classify, findings.folder / "coefficients.csv")
-        headline += equations(own, task.classify)
-        conclusion.exhibits.append(figures.coefficient_sheet(own))
-    if "rank" in outcome and not np.isnan(rank := outcome["rank"][row]):
-        summary |= {"rank": int(rank) + config.model.intercept, "terms": len(own.terms)}
-        if summary["rank"] < summary["terms"] and not task.classify and not config.fit.l2:
-            headline.append(
-                f"Its {summary['terms']:,} terms have rank {summary['rank']:,}, so this is the fit of least norm."
-            )
+        _add_coefficients(conclusion, job, final, outcome["rank"][row] if "rank" in outcome else np.nan, findings)
     failed = {
         int(own["diverged"][at])
         for place, (own, at) in task.outcomes.items()

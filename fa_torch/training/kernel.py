@@ -198,7 +198,8 @@ def run(
                 totals[m, 0] += _loss(loss, chosen, out, targets, chunk, 1.0 / count, delta)
                 if mode != SCORE:
                     _backward(layers, w, values, delta, spare, len(chunk), g, at > 0)
-            totals[m, 1] += count
+            if mode != PREDICT:
+                totals[m, 1] += count
             if mode == TRAIN:
                 steps[m] += 1
                 _update(adam, hyper[m], lr[m, s], steps[m], penalised, w, g, state[1, m], state[2, m])

@@ -187,7 +187,7 @@ class Trainer:
         views = learner.first_member
         torch._foreach_copy_(views, tensors)  # The caller may have changed the model since.
         size = len(x) if fit.batch_size == "full" else min(fit.batch_size, len(x))
-        rows = np.arange(-(-len(x) // size) * size, dtype=np.int32)
+        rows: Array = np.arange(-(-len(x) // size) * size, dtype=np.int32)
         rows[len(x) - (len(x) % size if len(x) % size < learner.fewest_rows else 0) :] = -1
         rows = rows.reshape(1, -1, size)
         lr = Schedules([fit], np.ones(1)).at(int(learner.steps) + np.arange(rows.shape[1])[None])

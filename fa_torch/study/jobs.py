@@ -1,0 +1,70 @@
+"""What one job of a Slurm array does on its compute node."""
+
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fa_torch.config.study import Study, read_study
+from fa_torch.devices import choose_device
+from fa_torch.errors import Interrupted, UserError
+from fa_torch.study import folder as folders
+from fa_torch.study.checkpoints import named
+from fa_torch.study.files import write_json
+from fa_torch.study.ranks import Ranks
+from fa_torch.study.runner import train_and_merge, train_share, unfinished
+from fa_torch.study.task import Task
+from fa_torch.study.watcher import Watcher
+
+
+@dataclass(frozen=True)
+class ArrayJob:
+    """Trains its stacks, and merges the study if they were the last."""
+
+    make_task: Callable[[Study[Any]], Task[Any]]
+    folder: Path
+    index: int
+    stacks: list[str]
+
+    def _record(self, state: str, error: str = "") -> None:
+        write_json(self.folder / "cluster" / f"job-{self.index}.json", {"format": 1, "state": state, "error": error})
+
+    def _work(self) -> None:
+        started = time.monotonic()
+        with folders.locked(self.folder, self.index):
+            if folders.is_finished(self.folder):
+                return
+            self._record("running")
+            task = self.make_task(read_study(self.folder / "config.yaml"))
+            choose_device(task.config.device)
+            if (record := folders.check_same(self.folder, task.study, task.fingerprint)) is None:
+                raise UserError(f"{self.folder} no longer holds the study.")
+            plan = named(record["stacks"])
+            train_share(task, self.folder, {name: plan[name] for name in self.stacks}, self.index, Watcher(), Ranks())
+        if not unfinished(self.folder, plan):
+            with suppress(folders.Busy), folders.locked(self.folder, wait=True):  # If busy, another job merges.
+                if not folders.is_finished(self.folder):
+                    train_and_merge(task, self.folder, plan, Watcher(), started)
+
+    def __call__(self) -> None:
+        try:
+            self._work()
+        except Interrupted as stop:
+            self._record("stopped")
+            if stop.number != signal.SIGTERM:  # After a pre-emption's SIGTERM, Slurm requeues the job itself.
+                signal.raise_signal(signal.SIGUSR2)  # submitit's handler is back in place, and requeues it.
+            raise SystemExit(128 + stop.number) from None
+        except Exception as error:
+            self._record("failed", str(error) if isinstance(error, UserError) else repr(error))
+            raise
+        self._record("done")
+
+    def checkpoint(self) -> Any:
+        """submitit asks what to requeue. The work is in the run folder, so it is this same job."""
+        from submitit.helpers import DelayedSubmission
+
+        self._record("requeued")
+        return DelayedSubmission(self)

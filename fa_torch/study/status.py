@@ -1,0 +1,50 @@
+"""How far a run has come, from its folder alone."""
+
+from pathlib import Path
+from typing import Any
+
+from fa_torch.errors import UserError
+from fa_torch.study import folder as folders
+from fa_torch.study.checkpoints import Checkpoints, named
+from fa_torch.study.files import read_json
+
+_STATES = {
+    "stopped": "stopped by a signal, with its work saved",
+    "requeued": "requeued, with its work saved",
+    "failed": "FAILED",
+}
+
+
+def _job_line(folder: Path, index: int, job: dict[str, Any], merging: bool) -> str:
+    path, log = folder / "cluster" / f"job-{index}.json", folder / "cluster" / job["log"]
+    if not path.is_file():
+        state = "starting, or FAILED before fa-torch could start" if log.exists() else "waiting, or cancelled"
+    elif (record := read_json(path))["state"] == "running" and not (merging or folders.is_held(folder, f"job-{index}")):
+        state = "FAILED: killed without warning, perhaps for lack of memory"
+    else:
+        state = _STATES.get(record["state"], record["state"]) + (f": {record['error']}" if record["error"] else "")
+    return f"job {job['id']}: {state}\n    log: {log}"
+
+
+def status(folder: Path) -> str:
+    submitted = folder / "cluster" / "jobs.json"
+    jobs = read_json(submitted)["jobs"] if submitted.is_file() else []
+    if folders.is_finished(folder):
+        summary = folders.Run(folder).summary
+        value = summary["best"]["metrics"].get(summary["select"])
+        found = f"{summary['members']:,} members, {summary['diverged']:,} diverged"
+        return f"{folder} is finished: {found}. The best {summary['select']} is {value}."
+    busy = folders.is_held(folder, "folder")
+    if (folder / "study.json").is_file():
+        plan, checkpoints = named(read_json(folder / "study.json", folders.FORMAT)["stacks"]), Checkpoints(folder)
+        progress = {name: checkpoints.progress(name) for name in plan}
+        share = sum(progress[name] * len(plan[name]) for name in plan) / sum(map(len, plan.values()))
+        done = sum(value == 1 for value in progress.values())
+        first = (
+            f"{folder} is {'running' if busy else 'unfinished'}: {share:.0%} saved, {done} of {len(plan)} stacks done."
+        )
+    elif jobs:
+        first = f"{folder} holds no results."
+    else:
+        raise UserError(f"{folder} is not a run folder.")
+    return "\n".join([first, *(_job_line(folder, index, job, busy) for index, job in enumerate(jobs))])
