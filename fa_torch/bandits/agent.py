@@ -4,21 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 
 from fa_torch.arrays import Array, State
-from fa_torch.bandits.exploration import OPTIMISM
 from fa_torch.bandits.inputs import Input
 from fa_torch.compiled.streams import stream_keys
 from fa_torch.config.bandit import AgentConfig
-
-# The columns of the (M, 4) table of what may differ between members.
-STRENGTH: Final = 0
-EPSILON: Final = 1
-FORGETTING: Final = 2
-PRIOR: Final = 3  # The ridge penalty, or the tabular agent's δ.
 
 _LIVE_SAMPLES = 64  # Thompson draws from which a live agent estimates its probabilities.
 _KINDS = {"ucb": "tabular:TabularAgent", "neural": "neural:NeuralAgent"}
@@ -54,7 +47,7 @@ class Agent(ABC):
         self.sheets = np.zeros((len(seeds), 4, problem.n_arms))  # In the rows that `exploration` names.
         self.every_arm = np.arange(problem.n_arms)
         # One draw is Thompson sampling itself. The others serve only to tell its probabilities.
-        self.rule = OPTIMISM if not configs[0].samples else 1 if problem.rounds else _LIVE_SAMPLES
+        self.samples = 0 if not configs[0].samples else 1 if problem.rounds else _LIVE_SAMPLES
         self.hyper = np.array([_hyper(config) for config in configs])
         self.held: State = {}  # All that has been learned, with members along axis 0.
 
@@ -108,10 +101,11 @@ class Agent(ABC):
 
 
 def _hyper(config: AgentConfig) -> tuple[float, ...]:
+    """In the columns that `exploration` names."""
     rule = config.explore if config.name == "neural" else config.name
-    strength = {"squarecb": config.gamma, "epsilon": 0.0, "greedy": 0.0}.get(rule, config.alpha)
-    epsilon = 1.0 if rule == "uniform" else config.epsilon
-    return strength, epsilon, config.forgetting, config.delta if config.name == "ucb" else config.l2
+    own = {"ucb": config.delta, "neural": config.gamma * (rule == "squarecb")}.get(config.name, config.l2)
+    alpha, epsilon = config.alpha * (rule not in ("epsilon", "greedy")), 1.0 if rule == "uniform" else config.epsilon
+    return alpha, epsilon, config.forgetting, own
 
 
 def shared_places(new: Sequence[Any], old: Sequence[Any]) -> tuple[Array, Array]:

@@ -65,7 +65,7 @@ class Ads(Environment):
 
     def __init__(self, config: EnvConfig) -> None:
         self._rates = np.array(config.click_rates, dtype=np.float64)
-        self.inputs = [Input("level", "newspaper", "wsj"), Input("level", "topic", "sports")]
+        self.inputs = [Input("raw", "newspaper"), Input("raw", "topic")]  # 1 stands for WSJ, and for sports.
         self.arms = [f"ad{arm}" for arm in range(len(self._rates))]
 
     @property

@@ -12,9 +12,11 @@ from fa_torch.compiled.jit import part
 from fa_torch.compiled.streams import normal, uniform
 from fa_torch.online.exploration import highest
 
-# The rule, which is a positive count of samples for Thompson sampling, or one of these.
-OPTIMISM: Final = 0
-INVERSE_GAP: Final = -1
+# The columns of the (M, 4) table of what may differ between members.
+ALPHA: Final = 0
+EPSILON: Final = 1
+FORGETTING: Final = 2
+OWN: Final = 3  # The agent's own constant: the ridge penalty, the tabular δ, or the network's gamma.
 
 # The rows of a member's (4, A) sheet. An agent fills the first two for every arm; the others follow `offered`.
 MEAN: Final = 0
@@ -46,24 +48,24 @@ def _inverse_gap(scores: Array, gamma: float, chances: Array) -> None:
 
 
 @part
-def choose(rule: int, strength: float, epsilon: float, sheet: Array, offered: Array, streams: Array, m: int) -> int:
+def choose(samples: int, hyper: Array, gamma: float, sheet: Array, offered: Array, streams: Array, m: int) -> int:
     """Fill the probability of each offered arm, and return the place in `offered` of one drawn from them.
 
-    Optimism plays the highest mean + strength x width. Thompson sampling plays each arm as often as it
-    wins among draws of N(mean, (strength x width)²). Any rule then leaves a share ε to uniform choice.
+    An arm scores mean + α width, or with Thompson samples, each of that many draws of N(mean, (α width)²).
+    The best score is played, unless a positive γ asks for inverse-gap weighting. A share ε is then uniform.
     """
-    count = len(offered)
+    count, alpha, epsilon = len(offered), hyper[ALPHA], hyper[EPSILON]
     scores, chances = sheet[SCORE, :count], sheet[CHANCE, :count]
     for i in range(count):
-        scores[i], chances[i] = sheet[MEAN, offered[i]], 0.0
-    if rule == INVERSE_GAP:
-        _inverse_gap(scores, strength, chances)
-    else:
-        for _ in range(max(1, rule)):
-            for i in range(count if strength > 0 else 0):
-                push = 1.0 if rule == OPTIMISM else normal(streams, m)
-                scores[i] = sheet[MEAN, offered[i]] + strength * push * sheet[WIDTH, offered[i]]
-            _share_among_best(scores, 1 / max(1, rule), chances)
+        chances[i] = 0.0
+    for _ in range(max(1, samples)):
+        for i in range(count):
+            push = normal(streams, m) if samples else 1.0
+            scores[i] = sheet[MEAN, offered[i]] + (alpha * push * sheet[WIDTH, offered[i]] if alpha > 0 else 0.0)
+        if gamma > 0:
+            _inverse_gap(scores, gamma, chances)
+        else:
+            _share_among_best(scores, 1 / max(1, samples), chances)
     left, drawn = uniform(streams, m), 0
     for i in range(count):
         chances[i] = min(1.0, (1 - epsilon) * chances[i] + epsilon / count)

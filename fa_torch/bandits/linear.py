@@ -1,7 +1,7 @@
 """LinUCB, linear Thompson sampling and the baselines: the arrays that the ridge kernels work on."""
 
 from collections.abc import Sequence
-from math import comb, nan
+from math import nan
 from typing import Any
 
 import numpy as np
@@ -29,13 +29,6 @@ def terms_of(inputs: Sequence[Input], degree: int) -> list[Term]:
 
     products = all_terms(len(inputs), degree, key="agent.degree")
     return [(), *(filter(is_new, products) if degree > 1 else products)]
-
-
-def most_inputs(config: AgentConfig, wanted: int, terms: int) -> int:
-    """As many inputs as wanted, or as few as keep a polynomial within this many terms."""
-    while config.degree > 1 and comb(wanted + config.degree, config.degree) > terms:
-        wanted -= 1
-    return wanted
 
 
 class LinearAgent(Agent):
@@ -70,17 +63,17 @@ class LinearAgent(Agent):
 
     def play(self, first: int, x: Array, rewards: Array, clock: int) -> Array:
         arms = np.empty(x.shape[:2], dtype=np.int64)
-        ridge.play(self._model, self.rule, first, x, rewards, clock, self.every_arm, arms)
+        ridge.play(self._model, self.samples, first, x, rewards, clock, self.every_arm, arms)
         return arms
 
     def decide(self, x: Any, offered: Array) -> tuple[int, float]:
-        return ridge.decide(self._model, self.rule, x, offered)
+        return ridge.decide(self._model, 0, self.samples, x, offered)
 
     def learn(self, x: Any, arm: int, reward: float, clock: int) -> None:
-        ridge.learn(self._model, x, arm, reward, nan, clock)
+        ridge.learn(self._model, 0, x, arm, reward, nan, clock)
 
     def correct(self, x: Any, arm: int, old: float, new: float, clock: int) -> None:
-        ridge.learn(self._model, x, arm, new, old, clock)
+        ridge.learn(self._model, 0, x, arm, new, old, clock)
 
     def _named_terms(self) -> list[tuple[Input, ...]]:
         return [tuple(sorted(self.problem.inputs[i] for i in term)) for term in self._terms]

@@ -15,8 +15,8 @@ import torch
 
 from fa_torch.arrays import Array, State, nest, unnest
 from fa_torch.bandits import scaling
-from fa_torch.bandits.agent import EPSILON, STRENGTH, Agent, Problem
-from fa_torch.bandits.exploration import CHANCE, INVERSE_GAP, MEAN, WIDTH, choose, spread_of
+from fa_torch.bandits.agent import Agent, Problem
+from fa_torch.bandits.exploration import CHANCE, MEAN, OWN, WIDTH, choose, spread_of
 from fa_torch.bandits.scaling import CENTRE, VARIANCE
 from fa_torch.compiled.jit import kernel, part
 from fa_torch.config.bandit import AgentConfig
@@ -45,7 +45,7 @@ def _standardise(shifted: Array, centre: Array, gain: Array, out: Array) -> None
 @kernel
 def _present(model: Any, x: Array, inputs: Array) -> None:
     """(M, D) contexts -> the network's (M, 1, D) inputs."""
-    _, origin, moments, gains, _, work = model
+    _, origin, moments, gains, _, _, work = model
     for m in range(len(x)):
         scaling.shift(x[m], origin[m], False, work[1:])
         _standardise(work[1:], moments[m, CENTRE], gains[m], inputs[m, 0])
@@ -53,19 +53,20 @@ def _present(model: Any, x: Array, inputs: Array) -> None:
 
 @kernel
 def _choose(
-    model: Any, added: Array, rule: int, hyper: Array, logits: Array, sheets: Array, offered: Array, streams: Array,
+    model: Any, added: Array, samples: int, hyper: Array, logits: Array, sheets: Array, offered: Array, streams: Array,
     places: Array,
 ) -> None:  # fmt: skip
-    """The sheets' widths come in without a unit. Inverse-gap weighting takes γ = gamma √(A t) / σ."""
-    tally = model[4]
+    """A width is σ/√(1 + n), or σ times what the sheet holds. Inverse-gap weighting takes γ = gamma √(A t) / σ."""
+    tally, seen = model[4], model[5]
     for m in range(len(places)):
         low, span = tally[m, _LOW], tally[m, _HIGH] - tally[m, _LOW]
         unit = spread_of(added[m], tally[m, _REWARDS], tally[m, _REWARD_SQUARES])
         for arm in offered:
             sheets[m, MEAN, arm] = low + span / (1 + np.exp(-np.float64(logits[m, 0, arm])))
-            sheets[m, WIDTH, arm] *= unit
-        strength = hyper[m, STRENGTH] * (np.sqrt(len(offered) * added[m]) / unit if rule == INVERSE_GAP else 1.0)
-        places[m] = choose(rule, strength, hyper[m, EPSILON], sheets[m], offered, streams, m)
+            plain = seen.shape[2] == 1
+            sheets[m, WIDTH, arm] = unit * (1 / np.sqrt(1 + seen[m, arm, 0]) if plain else sheets[m, WIDTH, arm])
+        gamma = hyper[m, OWN] * np.sqrt(len(offered) * added[m]) / unit
+        places[m] = choose(samples, hyper[m], gamma, sheets[m], offered, streams, m)
 
 
 @part
@@ -84,7 +85,7 @@ def _exchange_reward(tally: Array, old: float, new: float) -> None:
 @kernel
 def _remember(model: Any, replay: Any, x: Array, arms: Array, rewards: Array, clock: int, stale: Array) -> bool:
     """Add a round of each member, and take a new scale for those marked `stale` afterwards. Returns if any is."""
-    scaled, origin, moments, _, tally, work = model
+    scaled, origin, moments, _, tally, seen, work = model
     added, _, contexts, outcomes = replay
     any_stale = False
     for m in range(len(x)):
@@ -93,6 +94,7 @@ def _remember(model: Any, replay: Any, x: Array, arms: Array, rewards: Array, cl
         for j in range(x.shape[1]):
             contexts[m, row, j] = work[j + 1]
         outcomes[m, row, 0], outcomes[m, row, 1], outcomes[m, row, 2] = rewards[m], arms[m], clock
+        seen[m, arms[m], 0] += 1
         if added[m] == 1:
             tally[m, _LOW] = tally[m, _HIGH] = tally[m, _FIRST] = rewards[m]
         _count_reward(tally[m], rewards[m], 1.0)
@@ -105,7 +107,7 @@ def _remember(model: Any, replay: Any, x: Array, arms: Array, rewards: Array, cl
 
 @kernel
 def _draw_batch(model: Any, replay: Any, rows: Array, x: Array, y: Array) -> None:
-    _, _, moments, gains, tally, _ = model
+    _, _, moments, gains, tally, _, _ = model
     added, streams, contexts, outcomes = replay
     for m in range(len(x)):
         draw(added, streams, m, contexts.shape[1], rows)
@@ -141,7 +143,6 @@ class NeuralAgent(Agent):
         self._layers[-2].zero_()  # All arms start level, so the first choices are uniform.
         self._layers[-1].zero_()
         self._lr, self._schedule = np.array([own.lr for own in configs]), config.replay
-        self.rule = INVERSE_GAP if config.explore == "squarecb" else self.rule
         self._has_widths = config.explore in ("ucb", "ts")
 
         self.replay = Replay(seeds, *_replay(config, problem))
@@ -152,10 +153,10 @@ class NeuralAgent(Agent):
             "moments": np.zeros((count, 5, n_inputs + 1)),
             "gains": np.tile(1.0 - scaled[1:], (count, 1)),
             "tally": np.zeros((count, 6)),
+            # For each arm, its count of rounds, and the summed squares of the last hidden layer over them.
+            "seen": np.zeros((count, problem.n_arms, 1 + self._has_widths * config.hidden[-1])),
         }
         self._model = (scaled, *self.held.values(), np.ones(n_inputs + 1))
-        # For each arm, the summed squares of the last hidden layer over its rounds.
-        self.held["seen"] = np.zeros((count, problem.n_arms, config.hidden[-1] if self._has_widths else 0))
 
         real, n_rows = self.learner.real, config.replay.batch_size
         self._inputs = np.zeros((count, 1, network.sizes[0]), real)
@@ -182,15 +183,16 @@ class NeuralAgent(Agent):
         logits = self.learner.outputs(self._inputs)
         if self._has_widths:
             # The gradient by an arm's output weights is the last hidden layer, and its covariance is kept diagonal.
-            self.sheets[:, WIDTH] = np.sqrt((self._squared_features()[:, None] / (1 + self.held["seen"])).mean(axis=2))
+            shares = self._squared_features()[:, None] / (1 + self.held["seen"][..., 1:])
+            self.sheets[:, WIDTH] = np.sqrt(shares.mean(axis=2))
         model, added = self._model, self.replay.added
-        _choose(model, added, self.rule, self.hyper, logits, self.sheets, offered, self.streams, self._places)
+        _choose(model, added, self.samples, self.hyper, logits, self.sheets, offered, self.streams, self._places)
         return self._places
 
     def _learn(self, x: Array, arms: Array, rewards: Array, clock: int) -> None:
         if self._has_widths:
             _present(self._model, x, self._inputs)
-            self.held["seen"][self._members, arms] += self._squared_features()
+            self.held["seen"][self._members, arms, 1:] += self._squared_features()
         centres = self.held["moments"][:, CENTRE, 1:].copy()
         if _remember(self._model, self._memory, x, arms, rewards, clock, self._stale):
             for m in np.flatnonzero(self._stale):

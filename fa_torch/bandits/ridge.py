@@ -14,8 +14,7 @@ import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.bandits import scaling
-from fa_torch.bandits.agent import EPSILON, FORGETTING, PRIOR, STRENGTH
-from fa_torch.bandits.exploration import CHANCE, MEAN, WIDTH, choose, spread_of
+from fa_torch.bandits.exploration import CHANCE, FORGETTING, MEAN, OWN, WIDTH, choose, spread_of
 from fa_torch.bandits.scaling import CENTRE, SQUARES, SUM, VARIANCE
 from fa_torch.compiled.jit import kernel, part
 from fa_torch.compiled.simd import dot, multiply
@@ -88,7 +87,7 @@ def _invert(matrix: Array, variance: Array, work: Array) -> None:
 def _solve(model: Any, m: int) -> None:
     """Take the present scale, and invert Σφφ' + Λ for every arm."""
     _, scaled, hyper, _, moments, tally, gram, inverse, _, work, _, _ = model
-    size, l2 = len(scaled), hyper[m, PRIOR]
+    size, l2 = len(scaled), hyper[m, OWN]
     tally[m, DUE] = scaling.settle(moments[m], scaled, tally[m, COUNT])
     moments[m, CENTRE, 0] = 1.0  # The standardised intercept is w·centre.
     for arm in range(gram.shape[1]):
@@ -119,7 +118,7 @@ def _forget(model: Any, m: int, factor: float) -> None:
 
 
 @part
-def _decide(model: Any, m: int, rule: int, x: Array, offered: Array) -> int:
+def _decide(model: Any, m: int, samples: int, x: Array, offered: Array) -> int:
     """mean = r̄ + w·φ, and width = σ √(φ'(Σφφ' + Λ)⁻¹φ), where σ is the spread of all rewards."""
     factors, _, hyper, origin, moments, tally, gram, inverse, targets, work, sheets, streams = model
     size, terms, solved, total = len(factors), work[m, 0], work[m, 1], moments[m, SUM, 0]
@@ -131,7 +130,7 @@ def _decide(model: Any, m: int, rule: int, x: Array, offered: Array) -> int:
         fitted = dot(solved, targets[m, arm], size) - average * dot(solved, gram[m, arm], size)  # Row 0 is Σφ.
         sheets[m, MEAN, arm] = tally[m, FIRST] + (average + fitted)
         sheets[m, WIDTH, arm] = unit * np.sqrt(max(dot(solved, terms, size), 0.0))
-    return choose(rule, hyper[m, STRENGTH], hyper[m, EPSILON], sheets[m], offered, streams, m)
+    return choose(samples, hyper[m], 0.0, sheets[m], offered, streams, m)
 
 
 @part
@@ -171,19 +170,19 @@ def solve(model: Any) -> None:
 
 
 @kernel
-def decide(model: Any, rule: int, x: Array, offered: Array) -> tuple[int, float]:
-    place = _decide(model, np.int64(0), rule, x, offered)  # type: ignore[arg-type]
-    return place, model[-2][0, CHANCE, place]
+def decide(model: Any, m: int, samples: int, x: Array, offered: Array) -> tuple[int, float]:
+    place = _decide(model, m, samples, x, offered)
+    return place, model[-2][m, CHANCE, place]
 
 
 @kernel
-def learn(model: Any, x: Array, arm: int, reward: float, replaced: float, clock: int) -> None:
-    _learn(model, np.int64(0), x, arm, reward, replaced, clock)  # type: ignore[arg-type]
+def learn(model: Any, m: int, x: Array, arm: int, reward: float, replaced: float, clock: int) -> None:
+    _learn(model, m, x, arm, reward, replaced, clock)
 
 
 @kernel
-def play(model: Any, rule: int, first: int, x: Array, rewards: Array, clock: int, every: Array, arms: Array) -> None:
+def play(model: Any, samples: int, first: int, x: Array, rewards: Array, clock: int, every: Array, arms: Array) -> None:
     for i in range(len(x)):
         for t in range(x.shape[1]):
-            arm = arms[i, t] = _decide(model, first + i, rule, x[i, t], every)
+            arm = arms[i, t] = _decide(model, first + i, samples, x[i, t], every)
             _learn(model, first + i, x[i, t], arm, rewards[i, t, arm], np.nan, clock + t)

@@ -1,8 +1,11 @@
 """The agent that a simulated run leaves in its model/ folder."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
+
+import xxhash
 
 from fa_torch.arrays import State
 from fa_torch.bandits.inputs import Input
@@ -20,6 +23,13 @@ class SavedAgent:
     arms: list[str]
     rounds: int
     state: State
+
+    @cached_property
+    def digest(self) -> str:
+        found = xxhash.xxh3_128(ascii((self.agent, self.inputs, self.arms)).encode())
+        for name in sorted(self.state):
+            found.update(self.state[name].tobytes())
+        return found.hexdigest()
 
     def write(self, run: Path) -> None:
         write_arrays(run / "model" / "agent.safetensors", self.state)

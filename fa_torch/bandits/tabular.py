@@ -12,8 +12,8 @@ import xxhash
 
 from fa_torch import limits
 from fa_torch.arrays import Array, State
-from fa_torch.bandits.agent import EPSILON, FORGETTING, PRIOR, STRENGTH, Agent, Problem
-from fa_torch.bandits.exploration import CHANCE, MEAN, OPTIMISM, WIDTH, choose
+from fa_torch.bandits.agent import Agent, Problem
+from fa_torch.bandits.exploration import CHANCE, FORGETTING, MEAN, OWN, WIDTH, choose
 from fa_torch.compiled.jit import kernel, part
 from fa_torch.compiled.streams import bits_at
 from fa_torch.config.bandit import AgentConfig
@@ -63,8 +63,8 @@ def _decide(model: Any, m: int, x: Array, offered: Array) -> int:
     for arm in offered:
         count = counts[m, row, arm]
         sheets[m, MEAN, arm] = sums[m, row, arm] / count if count > 0 else 0.0
-        sheets[m, WIDTH, arm] = span * bonus(count * kept, rounds, counts.shape[2], n_contexts, hyper[m, PRIOR])
-    return choose(OPTIMISM, hyper[m, STRENGTH], hyper[m, EPSILON], sheets[m], offered, streams, m)
+        sheets[m, WIDTH, arm] = span * bonus(count * kept, rounds, counts.shape[2], n_contexts, hyper[m, OWN])
+    return choose(0, hyper[m], 0.0, sheets[m], offered, streams, m)
 
 
 @part

@@ -28,7 +28,6 @@ _SYNTHETIC: When = {"name": ("linear",)}
 _RIDGE: When = {"name": ("linucb", "lints", "greedy")}
 _TABULAR: When = {"name": ("ucb",)}
 _NEURAL: When = {"name": ("neural",)}
-_ALPHAS = {"linucb": 2.0, "lints": 0.5}
 EPSILON = 0.05
 Rates = Annotated[list[Probability], Field(min_length=4, max_length=4)]
 
@@ -60,8 +59,8 @@ class AgentConfig(Section):
         "squarecb", "Inverse-gap weighting, ε-greedy, NeuralUCB or NeuralTS.", when=_NEURAL
     )
     alpha: NonNegative = key(
-        1.0,
-        "Multiplies the bonus, or the spread of Thompson samples. The default is 2 for linucb and 0.5 for lints.",
+        2.0,
+        "Multiplies the bonus, or the spread of Thompson samples. The default is 1 for ucb and 0.5 for Thompson.",
         when={"name": ("linucb", "lints", "ucb", "neural")},
         le=1e6,
     )
@@ -83,8 +82,8 @@ class AgentConfig(Section):
     l2: Positive = key(1.0, "Ridge penalty on each arm's summed squared error.", when=_RIDGE, ge=1e-6, le=1e12)
     delta: Positive = key(0.05, "The δ of the bonus: the chance that any interval fails.", when=_TABULAR, lt=1)
     hidden: Counts = key([100], "Widths of the ReLU layers.", when=_NEURAL, min_length=1, max_length=1000)
-    lr: Positive = key(0.003, "Adam's step size.", when=_NEURAL)
-    weight_decay: NonNegative = key(0.0, "Each step shrinks weights by lr x this, as in AdamW.", when=_NEURAL)
+    lr: Positive = key(0.005, "Adam's step size.", when=_NEURAL)
+    weight_decay: NonNegative = key(0.1, "Each step shrinks weights by lr x this, as in AdamW.", when=_NEURAL)
     replay: ReplayConfig = section(ReplayConfig, "What the network learns from.", when=_NEURAL)
 
     @property
@@ -93,7 +92,9 @@ class AgentConfig(Section):
         return self.name == "lints" or (self.name == "neural" and self.explore == "ts")
 
     def defaults(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"agent.alpha": _ALPHAS[self.name]} if self.name in _ALPHAS else {}
+        found: dict[str, Any] = {}
+        if self.samples or self.name == "ucb":
+            found["agent.alpha"] = 0.5 if self.samples else 1.0
         if self.name == "neural":
             found["agent.replay.start"] = 8
             if self.explore == "epsilon":
@@ -101,8 +102,8 @@ class AgentConfig(Section):
         return found
 
     def unused(self) -> dict[str, str]:
-        if self.name == "neural" and self.explore in ("squarecb", "epsilon"):
-            return {"agent.alpha": "a neural agent uses it only when agent.explore is ucb or ts"}
+        if self.name == "neural" and self.explore == "epsilon":
+            return {"agent.alpha": "agent.explore is epsilon"}
         return {}
 
 
@@ -136,12 +137,12 @@ class LiveConfig(Section):
     """The keywords of `Bandit`, which documents them."""
 
     agent: AgentConfig = section(AgentConfig, "What chooses the arms.")
-    reward_window: NonNegative
-    default_reward: Annotated[float, Field(ge=-limits.MAGNITUDE, le=limits.MAGNITUDE)]
-    max_inputs: Annotated[Count, Field(le=limits.RIDGE_TERMS - 1)]
-    history: Count
-    seed: Annotated[Whole, Field(ge=0, lt=2**62)] | None
-    fsync: bool
+    reward_window: Annotated[float, Field(ge=0, allow_inf_nan=True)] = 600.0
+    default_reward: Annotated[float, Field(ge=-limits.MAGNITUDE, le=limits.MAGNITUDE)] = 0.0
+    max_inputs: Annotated[Count, Field(le=limits.COLUMNS)] | None = None
+    history: Count = 100_000
+    seed: Annotated[Whole, Field(ge=0, lt=2**62)] | None = None
+    fsync: bool = False
 
     def defaults(self) -> dict[str, Any]:
         return self.agent.defaults() | {"agent.epsilon": EPSILON}

@@ -1,0 +1,149 @@
+"""The record of arms, decisions and rewards, from which every worker's model follows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, NamedTuple
+
+from fa_torch.bandits.live.checks import Action, Context
+from fa_torch.errors import UserError
+
+# listed: by some worker's `actions`. added: by add_action, for every worker. known: only from an imported table.
+Standing = Literal["listed", "added", "known", "retired"]
+# A decision's number, arm and context, its reward or None for none in time, and whether it was imported.
+Event = tuple[int, int, Context, float | None, bool]
+
+
+class Row(NamedTuple):
+    number: int
+    tag: str  # Of the process that made it. With the number, it is the decision's ID.
+    time: float
+    arm: int
+    propensity: float | None  # None for a row of an imported table.
+    offered: bytes  # A bit for each arm, lowest first.
+    context: Context
+    reward: float | None
+
+
+class Head(NamedTuple):
+    rewards: int  # The number of the last reward,
+    decisions: int  # and of the last decision.
+    arms: int  # A count that rises whenever the arms change.
+
+
+def repeated(decision_id: str) -> UserError:
+    return UserError(f"The decision {decision_id} already has a reward, which stands.")
+
+
+class Log(ABC):
+    """Decisions and rewards are each numbered from 1, in the order in which they were recorded."""
+
+    dropped = 0  # Decisions up to this one are no longer held.
+
+    @abstractmethod
+    def head(self) -> Head: ...
+
+    @abstractmethod
+    def arms(self) -> list[tuple[Action, Standing]]:
+        """In the order of their places, which never change."""
+
+    @abstractmethod
+    def set_arm(self, name: Action, standing: Standing) -> None: ...
+
+    @abstractmethod
+    def add_decision(
+        self, tag: str, time: float, arm: int, propensity: float | None, offered: bytes, context: Context
+    ) -> int: ...
+
+    @abstractmethod
+    def add_reward(self, decision_id: str, number: int, reward: float) -> int:
+        """Refuses a second reward."""
+
+    @abstractmethod
+    def find(self, number: int) -> Row | None: ...
+
+    @abstractmethod
+    def last_before(self, time: float, start: int, stop: int) -> int:
+        """The end of the run of decisions after `start`, up to `stop`, that were made by this time."""
+
+    @abstractmethod
+    def events(self, seen: int, rewards: int, settled: int, expired: int) -> Iterable[Event]:
+        """By decision: the rewards in (seen, rewards], and the decisions in (settled, expired] with none so far."""
+
+    @abstractmethod
+    def rows(self) -> list[Row]: ...
+
+    @abstractmethod
+    def get(self, name: str) -> Any:
+        """A stored JSON value, or None."""
+
+    @abstractmethod
+    def put(self, name: str, value: Any) -> None: ...
+
+    def transaction(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class MemoryLog(Log):
+    """The latest decisions of one process. It learns each reward at once, so `events` never lists one."""
+
+    def __init__(self, history: int) -> None:
+        self.history = history
+        self._rows: dict[int, tuple[Any, ...]] = {}
+        self._rewards: dict[int, float] = {}
+        self._arms: dict[str, tuple[Action, Standing]] = {}
+        self._values: dict[str, Any] = {}
+        self._n_rewards = self._n_decisions = self._n_changes = 0
+
+    def head(self) -> Head:
+        return Head(self._n_rewards, self._n_decisions, self._n_changes)
+
+    def arms(self) -> list[tuple[Action, Standing]]:
+        return list(self._arms.values())
+
+    def set_arm(self, name: Action, standing: Standing) -> None:
+        self._arms[str(name)] = name, standing
+        self._n_changes += 1
+
+    def add_decision(
+        self, tag: str, time: float, arm: int, propensity: float | None, offered: bytes, context: Context
+    ) -> int:
+        self._n_decisions = number = self._n_decisions + 1
+        self._rows[number] = tag, time, arm, propensity, offered, context
+        return number
+
+    def add_reward(self, decision_id: str, number: int, reward: float) -> int:
+        if number in self._rewards:
+            raise repeated(decision_id)
+        self._rewards[number] = reward
+        self._n_rewards += 1
+        return self._n_rewards
+
+    def find(self, number: int) -> Row | None:
+        return Row._make((number, *self._rows[number], self._rewards.get(number))) if number in self._rows else None
+
+    def last_before(self, time: float, start: int, stop: int) -> int:
+        start = max(start, stop - self.history)  # These are about to be dropped, and can wait no longer.
+        while start < stop and self._rows[start + 1][1] <= time:
+            start += 1
+        return start
+
+    def events(self, seen: int, rewards: int, settled: int, expired: int) -> Iterator[Event]:
+        for number in range(settled + 1, expired + 1):
+            if number not in self._rewards:
+                yield number, self._rows[number][2], self._rows[number][5], None, False
+
+    def trim(self) -> None:
+        for number in range(self.dropped + 1, self._n_decisions - self.history + 1):
+            del self._rows[number]
+            self._rewards.pop(number, None)
+            self.dropped = number
+
+    def rows(self) -> list[Row]:
+        return [row for row in map(self.find, self._rows) if row]
+
+    def get(self, name: str) -> Any:
+        return self._values.get(name)
+
+    def put(self, name: str, value: Any) -> None:
+        self._values[name] = value

@@ -1,0 +1,69 @@
+"""IPS, self-normalised IPS, the direct method and doubly robust estimates of a policy's mean reward.
+
+All arrays are (N,). A row's weight is π(a|x)/p: the policy's chance of the logged action over the logged propensity.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fa_torch.arrays import Array
+from fa_torch.study.intervals import Estimate
+
+FEWEST_ROWS = 10.0  # Effective ones.
+MOST_UNSUPPORTED = 0.01
+_Z = 1.959963984540054
+_SURE = 4.0  # Standard errors by which the mean weight must miss 1 to count.
+
+
+class Predictions(NamedTuple):
+    """Of a reward model that never saw the row."""
+
+    logged: Array  # For the action that was taken.
+    policy: Array  # Averaged over the policy's actions.
+    influence: Array  # The derivative of the sum of `policy` by this row's reward.
+
+
+def effective_rows(weights: Array) -> float:
+    """(Σw)²/Σw²: the count of unweighted rows that would be as precise."""
+    return float(weights.sum() ** 2 / np.square(weights).sum()) if weights.any() else 0.0
+
+
+def weight_shortfall(weights: Array) -> float:
+    """1 - mean(w) where that is beyond chance, and otherwise 0.
+
+    Weights average 1 if the log could have taken every action that the policy takes. They fall short by the
+    share of the policy's choices that it could not, and can exceed 1 only if the propensities are wrong.
+    """
+    gap = 1 - weights.mean()
+    error = np.sqrt(weights.var() / len(weights) + (_typical(weights) / len(weights)) ** 2)
+    return float(gap) if abs(gap) > max(_SURE * error, MOST_UNSUPPORTED) else 0.0
+
+
+def _typical(weights: Array) -> float:
+    return float(np.square(weights).sum() / weights.sum()) if weights.any() else 0.0
+
+
+def estimate(weights: Array, rewards: Array, model: Predictions, unsupported: float = 0.0) -> dict[str, Estimate]:
+    """Each estimate with a normal 95% interval, from the variance of its rows' contributions.
+
+    The variance also counts one unseen row of typical weight whose reward is a whole range away, so that a few
+    clicks, or none, never give a narrow interval. The unsupported share of choices may have earned anything.
+    """
+    count, span = len(rewards), float(np.ptp(rewards)) or max(1.0, abs(float(rewards[0])))
+    residuals = rewards - model.logged
+    normalised = (weights * rewards).sum() / weights.sum()
+    doubly = model.policy + weights * residuals
+    found = {
+        "dr": (doubly.mean(), doubly, weights),
+        "snips": (normalised, weights * (rewards - normalised) / weights.mean(), weights),
+        "ips": ((weights * rewards).mean(), weights * rewards, weights),
+        "dm": (model.policy.mean(), model.policy + model.influence * residuals, np.abs(model.influence)),
+    }
+    estimates = {}
+    for name, (value, rows, pull) in found.items():
+        variance = rows.var() / max(1, count - 1) + (span * _typical(pull) / count) ** 2
+        margin = _Z * np.sqrt(variance) + unsupported * (np.abs(rewards).max() if name == "ips" else span)
+        low = max(value - margin, min(value, 0.0)) if rewards.min() >= 0 else value - margin
+        estimates[name] = Estimate(float(value), float(low), float(value + margin))
+    return estimates

@@ -1,0 +1,59 @@
+"""The cross-fitted reward model: a ridge regression for each arm, whose penalty the held-out rows choose."""
+
+import numpy as np
+
+from fa_torch import limits
+from fa_torch.arrays import Array
+from fa_torch.data.columns import Columns
+from fa_torch.data.encoding import Encoder, batches
+from fa_torch.devices import require_memory
+from fa_torch.errors import UserError
+from fa_torch.features.polynomial import all_terms, factors
+
+PENALTIES = np.array([0.1, 10.0, 100.0, 1e3, 1e4, 1e12])  # On summed squared error. The last ignores the context.
+_INTERCEPT_PENALTY = 1e-3  # An arm without training rows gets the mean of all rewards.
+
+
+def design(columns: Columns, degree: int) -> Array:
+    """(N, T): a constant, and then each term, centred. Only contexts decide it, never a reward."""
+    rows = np.arange(len(columns))
+    if degree == 0 or not columns.specs:
+        return np.ones((len(rows), 1))
+    encoder = Encoder.fit(columns, rows)
+    table = factors([(), *all_terms(encoder.width, degree)], encoder.width)
+    if len(table) > limits.RIDGE_TERMS:
+        raise UserError(
+            f"model.degree: {degree} on {encoder.width:,} inputs gives {len(table):,} terms; the limit is "
+            f"{limits.RIDGE_TERMS:,}. Lower it, or list columns under data.drop."
+        )
+    require_memory(24 * len(rows) * len(table), "The reward model", "Lower model.degree, or use data.drop.")
+    x = np.empty((len(rows), len(table)))
+    for batch in batches(rows, table.size):
+        x[batch] = np.column_stack([encoder.transform(columns, batch), np.ones(len(batch))])[:, table].prod(axis=2)
+    x[:, 1:] -= x[:, 1:].mean(axis=0)
+    return x
+
+
+def fit_arm(x: Array, rewards: Array, folds: Array, own: Array, chances: Array, found: Array) -> None:
+    """Add one arm's part to found, (3, N, P): the fields of `Predictions`, for every penalty.
+
+    For each fold, minimise Σ (r - r̄ - w·x)² + penalty |slopes|² over the arm's rows, `own`, in the other folds.
+    chances: (N,) the policy's probability of this arm.
+    """
+    for fold in range(folds.max() + 1):
+        held = folds == fold
+        train, test, wanted = own[~held[own]], own[held[own]], np.flatnonzero(held & (chances > 0))
+        average = rewards[~held].mean()
+        # Taking out the arm's own means solves for the intercept, and leaves a plain ridge for the slopes.
+        total = len(train) + _INTERCEPT_PENALTY
+        seen, errors = x[train, 1:], rewards[train] - average
+        centre = seen.sum(axis=0) / total
+        values, vectors = np.linalg.eigh(seen.T @ seen - total * np.outer(centre, centre))
+        gains = 1 / (values.clip(min=0)[:, None] + PENALTIES)
+        slopes = vectors @ (gains * (vectors.T @ ((seen - centre).T @ errors))[:, None])
+        level = average + errors.sum() / total - centre @ slopes
+        asked, mass = x[wanted, 1:], chances[wanted]
+        found[0, test] = level + x[test, 1:] @ slopes
+        found[1, wanted] += mass[:, None] * (level + asked @ slopes)
+        pull = vectors @ (gains * (vectors.T @ (mass @ asked - mass.sum() * centre))[:, None])
+        found[2, train] += mass.sum() / total + (seen - centre) @ pull

@@ -1,0 +1,201 @@
+"""task: offpolicy. Judge each policy of a study on one log, and say when the log cannot."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xxhash
+
+from fa_torch.arrays import State
+from fa_torch.bandits.environments import Ads
+from fa_torch.bandits.logged import Logged, read_actions, read_logged
+from fa_torch.bandits.offpolicy import estimators, rewards
+from fa_torch.bandits.offpolicy.policies import Policy, make_policy
+from fa_torch.bandits.saved import SavedAgent
+from fa_torch.config.bandit import EnvConfig
+from fa_torch.config.offpolicy import ESTIMATORS, OffPolicyConfig, RewardModelConfig
+from fa_torch.config.study import Study
+from fa_torch.errors import UserError
+from fa_torch.seeds import generator
+from fa_torch.study.exhibits import Bars, Exhibit, Sheet, number
+from fa_torch.study.intervals import Estimate, estimates
+from fa_torch.study.task import Conclusion, Curve, Findings, Finished, Scores, Stack, Task
+
+_SLICE_SECONDS = 0.25
+_NAMES = {"dr": "doubly robust", "snips": "self-normalised IPS", "ips": "IPS", "dm": "direct method"}
+
+
+def example_log(size: int, seed: int) -> pd.DataFrame:
+    """The lecture's ads, as shown by a policy that favours ad0. `matched` is the best ad for each page."""
+    ads = Ads(EnvConfig())
+    x, expected, paid = (values[0] for values in ads.rounds([seed], 0, size))
+    chances, names = np.array([0.55, 0.15, 0.15, 0.15]), np.array(ads.arms)
+    taken = generator(seed, "logging").choice(len(chances), size, p=chances)
+    logged = {"action": names[taken], "reward": paid[np.arange(size), taken], "propensity": chances[taken]}
+    return pd.DataFrame({"newspaper": x[:, 0], "topic": x[:, 1], **logged, "matched": names[expected.argmax(axis=1)]})
+
+
+class Evaluation:
+    """One policy. It advances by fitting the reward model of one arm after another."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, logged: Logged, policy: Policy, model: RewardModelConfig, seed: int) -> None:
+        self._logged, self._policy, count = logged, policy, len(logged.rewards)
+        self._x = rewards.design(logged.columns, model.degree)
+        self._folds = generator(seed, "folds").permutation(count) % model.folds
+        self._found, self._done = np.zeros((3, count, len(rewards.PENALTIES))), 0
+
+    @property
+    def progress(self) -> float:
+        return self._done / len(self._policy.arms)
+
+    def advance(self) -> None:
+        logged, stop = self._logged, time.monotonic() + _SLICE_SECONDS
+        while self.progress < 1 and time.monotonic() < stop:
+            own = np.flatnonzero(logged.actions == self._done)
+            rewards.fit_arm(self._x, logged.rewards, self._folds, own, self._policy.chances(self._done), self._found)
+            self._done += 1
+
+    def curves(self) -> dict[str, Curve]:
+        return {}
+
+    def state(self) -> State:
+        return {"found": self._found, "done": np.array([self._done])}
+
+    def restore(self, state: State) -> None:
+        self._found[:], self._done = state["found"], int(state["done"][0])
+
+    def outcome(self) -> State:
+        logged, policy = self._logged, self._policy
+        weights = policy.chances(logged.actions) / logged.propensities
+        taken = np.bincount(logged.actions, minlength=len(policy.arms)) > 0
+        shares, beyond = np.zeros((2, len(policy.arms)))
+        for arm in range(len(policy.arms)):
+            chances = policy.chances(arm)
+            shares[arm], beyond[arm] = (
+                chances.mean(),
+                (chances * ~(taken[arm] & policy.offers[policy.offer, arm])).mean(),
+            )
+        shortfall, rows = estimators.weight_shortfall(weights), estimators.effective_rows(weights)
+        unsupported = max(beyond.sum(), shortfall)
+        outcome = {"effective_rows": rows, "unsupported": unsupported, "mean_weight": weights.mean()}
+        found = {name: np.full(3, np.nan) for name in ESTIMATORS}
+        if unsupported <= estimators.MOST_UNSUPPORTED and rows >= estimators.FEWEST_ROWS:
+            errors = np.square(self._found[0] - logged.rewards[:, None]).sum(axis=0)
+            model = estimators.Predictions(*self._found[:, :, errors.argmin()])
+            found = {
+                name: np.array(v)
+                for name, v in estimators.estimate(weights, logged.rewards, model, unsupported).items()
+            }
+        numbers = {name: np.array([value]) for name, value in (outcome | {"shortfall": shortfall}).items()}
+        return numbers | found | {"shares": shares, "beyond": beyond}
+
+
+class OffPolicyTask(Task[OffPolicyConfig]):
+    def __init__(self, study: Study[OffPolicyConfig], frame: pd.DataFrame | None) -> None:
+        super().__init__(study)
+        data, policies = self.config.data, [setting.config.policy for setting in self.settings]
+        source: Any = (
+            example_log(data.size, self.config.seed) if data.name == "ads" else data.path if frame is None else frame
+        )
+        if source is None:
+            raise UserError("data.path is required: name the log.")
+        besides = [policy.column for policy in policies if policy.column] + ["matched"] * (data.name == "ads")
+        self._logged = logged = read_logged(source, data, besides=besides)
+        if len(logged.rewards) < 2:
+            raise UserError(f"{logged.table.source} has one row, from which nothing can be estimated.")
+        self._runs = {policy.path: SavedAgent.read(Path(policy.path)) for policy in policies if policy.path}
+        digest = xxhash.xxh3_128("".join([logged.fingerprint, *(run.digest for run in self._runs.values())]).encode())
+        for column in dict.fromkeys(besides):
+            arms = list(logged.arms)
+            digest.update(read_actions(logged.table, column, "policy.column", arms).tobytes() + ascii(arms).encode())
+        self.fingerprint = digest.hexdigest()
+        context = f"{len(logged.columns.specs):,} context columns"
+        self.notes = [f"{len(logged.rewards):,} logged rounds, {len(logged.arms):,} actions and {context}."]
+        self.notes += logged.table.notes
+
+    def _policy(self, setting: int) -> Policy:
+        config = self.settings[setting].config.policy
+        return make_policy(config, self._logged, self._runs.get(config.path or ""))
+
+    def plan(self, workers: int) -> list[list[int]]:
+        return [[place] for place in range(len(self.members))]
+
+    def build(self, members: list[int]) -> Stack:
+        [setting] = members
+        return Evaluation(self._logged, self._policy(setting), self.settings[setting].config.model, self.config.seed)
+
+    def score(self, finished: list[Finished]) -> Scores:
+        outcomes = [stack.outcome for stack in sorted(finished, key=lambda stack: stack.members)]
+        names = (*self.config.metrics(), "unsupported", "mean_weight")
+        settings = [{name: Estimate(*outcome[name].tolist()) for name in names} for outcome in outcomes]
+        members = {name: np.array([found[name].value for found in settings]) for name in names}
+        return Scores(members, np.zeros(len(settings), dtype=bool), settings)
+
+    def conclude(self, findings: Findings) -> Conclusion:
+        outcomes = {stack.members[0]: stack.outcome for stack in findings.finished}
+        best, found = findings.best, findings.scores.settings[findings.best]
+        [own] = estimates(self._logged.rewards[None])
+        lines = [self._verdict(best, outcomes[best], found)]
+        lines += [
+            self._verdict(setting, outcomes[setting], other)
+            for setting, other in enumerate(findings.scores.settings)
+            if setting != best and np.isnan(other["dr"].value)
+        ][:10]
+        lines.append(f"The policy that made the log earned {_with_interval(own)}.")
+        if outcomes[best]["shortfall"][0] < 0:
+            lines.append(
+                f"The weights average {number(found['mean_weight'].value)} and should average 1, so the logged "
+                "propensities are too low. Do not rely on ips."
+            )
+        supported = bool(np.isfinite(found["dr"].value))
+        summary = {"supported": supported, "logged": {"rows": len(self._logged.rewards), "reward": own._asdict()}}
+        shown = [*ESTIMATORS, "effective_rows"]
+        return Conclusion(lines, shown, summary=summary, exhibits=self._exhibits(outcomes[best], found))
+
+    def _verdict(self, setting: int, outcome: State, found: dict[str, Estimate]) -> str:
+        own = self.settings[setting]
+        name = f"the policy with {own.label}" if own.swept else f"the {own.config.policy.name} policy"
+        rows, unsupported = found["effective_rows"].value, found["unsupported"].value
+        if np.isfinite(found["dr"].value):
+            method = self.study.select if self.study.select in ESTIMATORS else "dr"
+            return (
+                f"T{name[1:]} would earn {_with_interval(found[method])} per round, by the {_NAMES[method]} "
+                f"estimate, from {number(rows)} effective rows."
+            )
+        if outcome["beyond"].sum() > estimators.MOST_UNSUPPORTED:
+            arms = self._policy(setting).arms
+            listed = ", ".join(arms[arm] for arm in np.argsort(-outcome["beyond"])[:5] if outcome["beyond"][arm] > 0)
+            reason = f"{outcome['beyond'].sum():.0%} of its choices were never logged or not on offer ({listed})"
+        elif unsupported > estimators.MOST_UNSUPPORTED:
+            reason = f"about {unsupported:.0%} of its choices are ones that the log never makes in such contexts"
+        else:
+            reason = f"it has only {rows:.1f} effective rows, and {estimators.FEWEST_ROWS:g} are the fewest"
+        return f"The log cannot support {name}: {reason}. There is no estimate."
+
+    def _exhibits(self, outcome: State, found: dict[str, Estimate]) -> list[Exhibit]:
+        logged = self._logged
+        rows = [[f"{label} ({name})", *map(number, found[name])] for name, label in _NAMES.items()]
+        sheet = Sheet(
+            name="estimates", title="Estimates of the best policy", header=["method", "value", "low", "high"], rows=rows
+        )
+        shares = outcome["shares"][: len(logged.arms)]
+        counts = np.bincount(logged.actions, minlength=len(shares))
+        order = [arm for arm in np.argsort(-shares, kind="stable")[:20] if shares[arm] > 0]
+        bars = Bars(
+            name="support",
+            title="Logged rounds of the policy's actions",
+            caption="Beside each action is its share of the policy's choices. Short bars widen the intervals.",
+            x_label="logged rounds",
+            labels=[f"{logged.arms[arm]} ({shares[arm]:.0%})" for arm in order],
+            values=counts[order],
+        )
+        return [sheet, bars] if order else [sheet]
+
+
+def _with_interval(found: Estimate) -> str:
+    return f"{number(found.value)} (95% interval {number(found.low)} to {number(found.high)})"
