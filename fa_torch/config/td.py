@@ -214,7 +214,7 @@ class TDConfig(TaskConfig):
             returns = ["final_return", "return", *(["greedy_return"] if self.greedy_episodes else [])]
             return {**dict.fromkeys(returns, "max"), "episode_steps": "min", "td_error": "min"}
         known = ["value_rmse", "mean_value_rmse"] if self.env.name in CHAINS else []
-        return dict.fromkeys([*known, "td_error"], "min")
+        return dict.fromkeys([*known, "return_error", "td_error"], "min")
 
     def check(self) -> None:
         self._check_environment()

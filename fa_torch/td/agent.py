@@ -10,14 +10,14 @@ import numpy as np
 
 from fa_torch.arrays import Array, State
 from fa_torch.compiled.streams import stream_keys
-from fa_torch.errors import UserError, suggest
-from fa_torch.features.maps import LISTED, Basis, dense_features, features
+from fa_torch.errors import UserError
+from fa_torch.features.maps import Basis, dense_features, features
 from fa_torch.features.space import Input, Space
 from fa_torch.online.exploration import choose
 from fa_torch.study.files import read_arrays, read_json, write_arrays, write_json
-from fa_torch.td.environments.recipes import flatten
 from fa_torch.td.problem import Problem
 from fa_torch.td.rules import linear_values
+from fa_torch.td.states import read_states
 
 FORMAT = 1
 _CHUNK_VALUES = 2**22  # Features held at once.
@@ -95,54 +95,8 @@ class Agent:
         return self._form.actions
 
     def _values(self, state: Any) -> tuple[Array, bool]:
-        states, single = _read_states(self._form, state)
+        states, single = read_states(self._form.space, state)
         return self._form.values(self.weights.reshape(1, -1), states)[0], single
-
-
-def _label(own: Input, cell: Any) -> float:
-    if not own.levels:
-        return float(cell)
-    spellings = [str(cell), str(cell).lower(), *([f"{cell:.15g}"] if isinstance(cell, float) else [])]
-    if found := [text for text in spellings if text in own.levels]:
-        return own.levels.index(found[0])
-    raise UserError(f"{own.name}: {cell!r} was not in the log. {suggest(str(cell), own.levels)}")
-
-
-def _as_rows(space: Space, state: Any) -> tuple[Array, bool]:
-    names, d = [own.name for own in space], len(space)
-    logged = bool(space[0].levels or space[0].moments)
-    if logged and hasattr(state, "keys") and not (d == 1 and getattr(state, "name", None) == names[0]):
-        if missing := [name for name in names if name not in state]:
-            raise UserError(f"The state needs {missing[0]}, which is missing.")
-        state = np.array([state[name] for name in names], dtype=object).T
-    if any(own.levels for own in space):
-        cells = np.array(state, dtype=object)
-        rows = [[_label(own, cell) for own, cell in zip(space, row, strict=True)] for row in cells.reshape(-1, d)]
-        state = np.array(rows).reshape(cells.shape)
-    numbers = flatten(state)
-    nested = isinstance(state, list | np.ndarray) and len(state if np.ndim(numbers) and np.iterable(state) else ()) > 0
-    if len(numbers) == d:  # One state, or a batch of one.
-        return numbers[None], not (nested and len(state) == 1 and (d > 1 or np.ndim(state) > 1))
-    if not np.iterable(state) or len(numbers) != len(state) * d:
-        raise UserError(f"A state has {d} numbers ({', '.join(names[:8])}), but {len(numbers)} were given.")
-    return numbers.reshape(-1, d), False
-
-
-def _read_states(form: Form, state: Any) -> tuple[Array, bool]:
-    """(N, d), and whether a single state was given."""
-    try:
-        states, single = _as_rows(form.space, state)
-    except UserError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise UserError(f"A state is {len(form.space)} numbers, and this one cannot be read as such: {error}") from None
-    if not np.isfinite(states).all():
-        raise UserError("A state holds a missing or infinite number.")
-    for own, column in zip(form.space, states.T, strict=True):
-        counted = own.whole and (form.basis.kind == LISTED or not own.moments)
-        if counted and (wrong := column[(column < own.low) | (column > own.high) | (column % 1 != 0)]).size:
-            raise UserError(f"{own.name}: {wrong[0]:g} should be a whole number from {own.low:g} to {own.high:g}.")
-    return states, single
 
 
 def save(

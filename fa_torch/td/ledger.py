@@ -39,6 +39,9 @@ RECORD = np.dtype(
         # Sums: of this episode, of all that have ended, since the last point, and of the greedy episodes.
         *_fields(np.float64, "gain total_gain point_gain point_squares greedy_gain"),
         *_fields(np.int64, "total_age point_age point_episodes point_steps greedy_episodes greedy_cut stride"),
+        # For the return error: the episode or step where the last tenth starts, and sums over the steps since.
+        *_fields(np.int64, "late_from late_steps"),
+        *_fields(np.float64, "miss_squares miss_cross reach_squares"),
         ("gap", np.uint8, 128),  # Keeps members on different threads out of each other's cache lines.
     ],
     align=True,
@@ -121,15 +124,36 @@ def _tally_greedy(me: Any, ended: bool) -> None:
         me.fresh, me.gain, me.age = True, 0.0, 0
 
 
+@part
+def _tally_return_error(me: Any, step: Step, value: float, later: float, ends: bool) -> None:
+    """Add to Σ(G - v)², where v was predicted before its return G was seen (Sutton and Barto 2018, 11.24).
+
+    Each open prediction has a miss m so far, and a reach g with which the next reward counts. That reward turns
+    m into m + g r, so Σm², Σmg and Σg² are all that must be kept. At a cut, `later` stands for the rest.
+    """
+    reward = step.reward + later if ends else step.reward
+    cross, reach = (me.miss_cross - value) * step.ratio, (me.reach_squares + 1) * step.ratio**2
+    me.miss_squares += value * value + 2 * reward * cross + reward * reward * reach
+    discount = 0.0 if ends else me.discount
+    me.miss_cross, me.reach_squares = discount * (cross + reward * reach), discount * discount * reach
+    me.late_steps += 1
+
+
 @inlined
-def tally(me: Any, curves: Array, marks: Array, step: Step, error: float) -> None:
-    """Count a step and its TD error. This may end the episode, a point of the curves, or the run."""
+def tally(me: Any, curves: Array, marks: Array, step: Step, value: float, later: float) -> None:
+    """Count a step from a state worth `value` to one worth `later` after discounting.
+
+    This may end the episode, a point of the curves, or the run.
+    """
     me.gain += step.reward
     me.age += 1
     ended = step.terminal or step.cut or me.age == me.limit
     if me.phase == GREEDY:
         _tally_greedy(me, ended)
         return
+    if me.method < SARSA and (me.steps if me.by_steps else me.episodes) >= me.late_from:
+        _tally_return_error(me, step, value, later, ended or (me.by_steps and me.steps + 1 == me.budget))
+    error = step.reward + later - value
     me.steps += 1
     me.point_squares += error * error
     me.largest_reward = max(me.largest_reward, abs(step.reward))

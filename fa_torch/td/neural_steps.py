@@ -108,7 +108,7 @@ def respond(m: int, books: Books, values: Array, encoder: Encoder, memory: Memor
             batch.copies[m] = me.target_every > 1 and memory.added[m] % me.target_every == 0
             batch.lr[m, 0], batch.epsilon[m] = me.lr, me.epsilon
         later = 0.0 if step.terminal else me.discount * state_value(me.method, values, action, me.epsilon)
-        tally(me, books.curves[m], books.marks[m], step, step.reward + later - me.old_value)
+        tally(me, books.curves[m], books.marks[m], step, me.old_value, later)
     me.action, me.old_value = action, values[action if controls else 0]
     for j in range(memory.last.shape[1]):
         memory.last[m, j] = x[j]

@@ -75,14 +75,14 @@ def _least_squares(me: Any, sums: Array, size: int, z: Trace, phi: Array, new: A
 
 @inlined
 def _learn(me: Any, mind: Minds, size: int, phi: Array, new: Array, step: Step, next_value: float) -> float:
-    """Update on one transition, and return δ. next_value is a plain number, which makes this a semi-gradient."""
+    """Update on one transition, and return v(s) as it was. next_value is a plain number: a semi-gradient."""
     at = me.action * size if me.method >= SARSA else 0
     w, z = mind.weights[at:], Trace(mind.trace, mind.places, mind.slots)
     value = inner(phi, w)
-    error: float = step.reward + me.discount * next_value - value
+    error = step.reward + me.discount * next_value - value
     if me.trace_decay == 0 and me.method != TDC and me.method != LSTD:
         add(phi, me.lr * step.ratio * error, w)  # w += αδφ(s)
-        return error
+        return value
 
     # z = ρ(γλz + φ) (12.9), from zero in each episode. Watkins's Q(λ) also forgets at an exploring action (12.10).
     forgets = me.age == 0 or me.explored
@@ -95,11 +95,11 @@ def _learn(me: Any, mind: Minds, size: int, phi: Array, new: Array, step: Step, 
     mark(phi, me, z, at, amount, me.trace == REPLACING)
     if me.method == LSTD:
         _least_squares(me, mind.second, size, z, phi, new, step)
-        return error
+        return value
     follow(phi, me, z, me.lr * (error + drift), mind.weights)
     if me.method == TDC:
         _gradient_correction(me, mind, z, phi, new, error, step)
-    return error
+    return value
 
 
 @inlined
@@ -114,14 +114,14 @@ def react(me: Any, mind: Minds, sizes: Sizes, basis: Basis, x: Array, step: Step
     last, new = mind.phi[me.side][: sizes.phi], mind.phi[1 - me.side][: sizes.phi]
     encode(new, basis, x, mind.spare)
     _evaluate(new, mind.weights, basis.size, mind.values)
-    action, error = 0, 0.0
+    action, value, next_value = 0, 0.0, 0.0
     if me.method == SARSA:
         action = epsilon_greedy(mind.values, me.epsilon, mind.streams, AGENT)
     elif me.method < SARSA and sizes.actions > 1:
         action = below(mind.streams, AGENT, sizes.actions)
     if me.phase == TRAINING and not me.fresh:
         next_value = 0.0 if step.terminal else state_value(me.method, mind.values, action, me.epsilon)
-        error = _learn(me, mind, basis.size, last, new, step, next_value)
+        value = _learn(me, mind, basis.size, last, new, step, next_value)
     if me.method > SARSA:  # These did not need the next action to learn, so they choose it with the new weights.
         _evaluate(new, mind.weights, basis.size, mind.values)
         action = epsilon_greedy(mind.values, me.epsilon, mind.streams, AGENT)
@@ -130,7 +130,7 @@ def react(me: Any, mind: Minds, sizes: Sizes, basis: Basis, x: Array, step: Step
     if me.fresh:
         me.fresh = False
     else:
-        tally(me, mind.curves, mind.marks, step, error)
+        tally(me, mind.curves, mind.marks, step, value, me.discount * next_value)
 
 
 @kernel

@@ -37,7 +37,16 @@ from fa_torch.training.layout import Network
 if TYPE_CHECKING:
     import pandas as pd
 
-_METRICS = ("final_return", "return", "greedy_return", "episode_steps", "value_rmse", "mean_value_rmse", "td_error")
+_METRICS = (
+    "final_return",
+    "return",
+    "greedy_return",
+    "episode_steps",
+    "value_rmse",
+    "mean_value_rmse",
+    "return_error",
+    "td_error",
+)
 _STACK_BYTES = 2**29
 _GUESSED_EPISODE = 200  # Steps, to weigh a GPU against the CPU.
 
@@ -147,7 +156,8 @@ class TDTask(Task[TDConfig]):
         entrants = [Entrant(self.settings[member.setting].config, member.seed) for member in chosen]
         in_python, device = isinstance(problems[0].env.source, Recipe), CPU
         kind: TeamKind = NeuralTeam if problems[0].neural else GymnasiumTeam if in_python else CompiledTeam
-        pool = self._pool if in_python else Pool(1)
+        travels = all(isinstance(p.env.source, Recipe) and p.env.source.travels for p in problems)
+        pool = self._pool if travels else Pool(1)
         if problems[0].neural and (self._wants_gpu or os.environ.get("FA_TORCH_ENGINE") == "graph"):
             # One process drives the GPU, and the workers hold only environments.
             device = choose_device("cuda") if self._wants_gpu else CPU

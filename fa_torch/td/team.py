@@ -63,6 +63,7 @@ def _record(problem: Problem, config: TDConfig) -> Array:
         "greedy_budget": config.greedy_episodes if agent.controls else 0,
         "greedy_limit": limit or config.greedy_steps,
         "stride": 1 if problem.by_steps else max(1, _last_tenth_from(problem.budget)),
+        "late_from": _last_tenth_from(problem.budget),
         "largest_reward": 1.0,
         "fresh": True,
     }
@@ -139,6 +140,8 @@ class Team(ABC):
         }
         if records["greedy_budget"].any():
             scores["greedy_return"] = records["greedy_gain"] / records["greedy_episodes"]
+        if not self.problem.config.agent.controls:
+            scores["return_error"] = np.sqrt(records["miss_squares"].clip(min=0) / records["late_steps"])
         if self.problem.truth is not None:
             errors = self.curves[:, VALUE_ERROR]
             scores |= {"value_rmse": errors[:, -1], "mean_value_rmse": errors.mean(axis=1)}

@@ -13,7 +13,8 @@ from fa_torch.arrays import Array, State
 from fa_torch.errors import UserError
 from fa_torch.seeds import seed_sequence
 from fa_torch.td.environments.dynamics import CUT, RATIO, REWARD, STATE, TERMINAL
-from fa_torch.td.environments.recipes import Recipe, flatten
+from fa_torch.td.environments.recipes import Recipe
+from fa_torch.td.states import flatten
 from fa_torch.td.workers import Crew, Pool
 
 RESET, IDLE = -1, -2  # Orders other than an action.

@@ -2,9 +2,11 @@
 
 import copy
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from pickle import PicklingError
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from fa_torch.errors import UserError
 from fa_torch.features.space import Input
 from fa_torch.imports import find
 from fa_torch.td.environments.description import Environment
+from fa_torch.td.states import flatten
 from fa_torch.td.workers import pickler
 
 _NO_BOUND = 1e30  # Many environments write the largest float32 where they mean infinity.
@@ -35,7 +38,10 @@ def _gymnasium() -> Any:
 @dataclass(frozen=True)
 class Recipe:
     config: EnvConfig
-    registered: Any = None  # The ID's entry in the registry, for workers, which never ran the code that added it.
+    # Workers never ran the user's script, so they are sent the ID's entry in the registry, or the factory itself.
+    registered: Any = None
+    factory: Any = None
+    travels: bool = True
 
     def make(self) -> Any:
         gymnasium, config = _gymnasium(), self.config
@@ -46,7 +52,7 @@ class Recipe:
             gymnasium.registry.setdefault(self.registered.id, self.registered)
         try:
             if config.factory:
-                return find(name, key)(**kwargs)
+                return (self.factory or find(name, key))(**kwargs)
             if config.max_episode_steps is not None:
                 kwargs["max_episode_steps"] = config.max_episode_steps
             return gymnasium.make(_located(name), **kwargs)
@@ -69,29 +75,28 @@ def _located(name: str) -> str:
     return f"{module.__name__}:{own}"
 
 
-def _registered(env: Any) -> Any:
-    """The registry's entry, in a form that a process which cannot import the user's script can still use."""
+def _for_workers(config: EnvConfig, env: Any) -> Recipe | None:
+    """A recipe that needs none of the code that this process has run, or None if it cannot be sent."""
     from gymnasium.envs.registration import load_env_creator, registry
 
-    spec: Any = registry[env.unwrapped.spec.id]
-    if isinstance(spec.entry_point, str):
-        spec = replace(spec, entry_point=load_env_creator(spec.entry_point))
-    home = getattr(spec.entry_point, "__module__", None) or "__main__"
+    if Path(config.id or config.factory or "").is_absolute():  # Workers import the file beside the config.
+        return Recipe(config)
+    if config.factory:
+        maker: Any = find(config.factory, "env.factory")
+        recipe = Recipe(config, factory=maker)
+    else:
+        spec = registry[env.unwrapped.spec.id]
+        maker = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+        recipe = Recipe(config, registered=replace(spec, entry_point=maker))
+    home = getattr(maker, "__module__", None) or "__main__"
     top = home.partition(".")[0]
     if home in sys.modules and top != "__main__" and not any(f.find_spec(top, None) for f in sys.meta_path):
         pickler().register_pickle_by_value(sys.modules[home])
-    return spec
-
-
-def flatten(observation: Any) -> Array:
-    """An observation's numbers, in the order of `_inputs`."""
-    if isinstance(observation, Mapping):
-        observation = [observation[name] for name in sorted(observation)]
-    if isinstance(observation, tuple | list):
-        if all(np.isscalar(part) for part in observation):
-            return np.array(observation, dtype=np.float64)
-        return np.concatenate([flatten(part) for part in observation])
-    return np.asarray(observation, dtype=np.float64).ravel()
+    try:
+        pickler().dumps(recipe)
+    except (TypeError, PicklingError):
+        return None
+    return recipe
 
 
 def _inputs(space: Any, name: str) -> Iterator[Input]:
@@ -104,17 +109,13 @@ def _inputs(space: Any, name: str) -> Iterator[Input]:
     elif isinstance(space, spaces.MultiBinary):
         yield from (Input(f"{name}[{i}]", 0, 1, whole=True) for i in range(int(np.prod(space.shape))))
     elif isinstance(space, spaces.Box):
-        whole = space.dtype.kind in "iub"
-        lows = np.where(
-            space.bounded_below & (flatten(space.low) > -_NO_BOUND).reshape(space.shape), space.low, -np.inf
-        )
-        highs = np.where(
-            space.bounded_above & (flatten(space.high) < _NO_BOUND).reshape(space.shape), space.high, np.inf
-        )
-        for i, (low, high) in enumerate(zip(lows.ravel().tolist(), highs.ravel().tolist(), strict=True)):
-            yield Input(f"{name}[{i}]", low, high, whole=whole)
+        lows = np.where(space.bounded_below, space.low, -np.inf).ravel().tolist()
+        highs = np.where(space.bounded_above, space.high, np.inf).ravel().tolist()
+        for i, (low, high) in enumerate(zip(lows, highs, strict=True)):
+            bounds = low if low > -_NO_BOUND else -np.inf, high if high < _NO_BOUND else np.inf
+            yield Input(f"{name}[{i}]", *bounds, whole=space.dtype.kind in "iub")
     elif isinstance(space, spaces.Tuple | spaces.Dict):
-        for part in sorted(space.spaces) if isinstance(space, spaces.Dict) else range(len(space)):
+        for part in sorted(space.spaces, key=str) if isinstance(space, spaces.Dict) else range(len(space)):
             yield from _inputs(space[part], f"{name}[{part}]")
     else:
         raise UserError(
@@ -156,5 +157,8 @@ def inspect(config: EnvConfig) -> Environment:
         env.close()
     actions = range(int(moves.start), int(moves.start + moves.n))
     limit = env.spec.max_episode_steps if env.spec else None
-    source = replace(recipe, registered=_registered(env)) if config.id and ":" not in config.id else recipe
-    return Environment(space, source, actions, limit, sample=partial(_wander, source, actions))
+    notes: tuple[str, ...] = ()
+    if (source := _for_workers(config, env)) is None:
+        source = Recipe(config, travels=False)
+        notes = (f"{name} cannot be sent to other processes, so it uses one core. Define it in a module of its own.",)
+    return Environment(space, source, actions, limit, sample=partial(_wander, source, actions), notes=notes)
