@@ -8,6 +8,7 @@ from functools import cache
 from typing import TypeVar
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -56,10 +57,26 @@ def spread(work: Callable[[int, int], object], count: int, seconds: float = 1.0)
             other.result()
 
 
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def _work_alone() -> None:
+    n_threads()  # torch sets a thread up on first use, which would undo the next line.
+    torch.set_num_threads(1)
+
+
 def each(work: Callable[[T], R], items: Iterable[T], seconds: float = 1.0) -> list[R]:
-    """[work(item) for item in items], on all threads. `work` must release the GIL to gain."""
-    todo = list(items)
-    if len(todo) < 2 or n_threads() == 1 or seconds < 10 * _WAKE_SECONDS:
+    """[work(item) for item in items] on all cores, with torch and BLAS using one core for each item.
+
+    `work` must release the GIL to gain. `seconds` guesses the time of it all.
+    """
+    todo, threads = list(items), n_threads()
+    if len(todo) < 2 or threads == 1 or seconds < 10 * _WAKE_SECONDS:
         return [work(item) for item in todo]
-    with ThreadPoolExecutor(n_threads()) as pool:
-        return list(pool.map(work, todo))
+    try:
+        with _blas().limit(limits=1), ThreadPoolExecutor(threads, initializer=_work_alone) as pool:
+            return list(pool.map(work, todo))
+    finally:
+        torch.set_num_threads(threads)  # The workers' setting had become the default of new threads.

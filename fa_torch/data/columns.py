@@ -21,6 +21,10 @@ class ColumnSpec:
     numeric: bool = False  # The categories are numbers, so 1.0 and 1 are one level.
     levels: tuple[str, ...] = ()  # If they are few: the spellings that new cells are matched to.
 
+    def stated(self) -> dict[str, object]:
+        """The fields that are not at their defaults."""
+        return {name: value for name, value in vars(self).items() if value or name == "name"}
+
     def __post_init__(self) -> None:
         if type(self.missing) is not tuple or type(self.levels) is not tuple:  # JSON hands back lists.
             object.__setattr__(self, "missing", tuple(self.missing))

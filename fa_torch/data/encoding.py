@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from fa_torch.arrays import Array, State
 from fa_torch.compiled.threads import each
@@ -45,7 +46,12 @@ def fit_levels(columns: Columns, rows: Array, min_rows: int = 5, most: int = 100
 
 def gather(numbers: Array, rows: Array) -> Array:
     """A copy of numbers[rows], in the same memory order, which is much the faster way."""
-    return numbers.T.take(rows, axis=1).T if numbers.strides[0] < numbers.strides[1] else numbers.take(rows, axis=0)
+    if numbers.strides[0] >= numbers.strides[1]:
+        return numbers.take(rows, axis=0)
+    if len(rows) * numbers.shape[1] < 2**14 or not numbers.flags.writeable or min(numbers.strides) < 0:
+        return numbers.T.take(rows, axis=1).T
+    places = torch.from_numpy(rows).expand(numbers.shape[1], -1)
+    return torch.from_numpy(numbers.T).gather(1, places).numpy().T  # Twice as fast as take.
 
 
 def batches(rows: Array, width: int, values: int = _BLOCK) -> Iterator[Array]:

@@ -1,7 +1,5 @@
 """An exact fit of one linear layer to arrays, which scales nothing."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -11,6 +9,7 @@ from fa_torch.config.fit import FitConfig
 from fa_torch.devices import choose_device
 from fa_torch.errors import UserError
 from fa_torch.solvers import roots
+from fa_torch.solvers.chunks import Chunks
 from fa_torch.solvers.fits import FAILURES, fit_classes, fit_regression
 
 
@@ -21,20 +20,18 @@ def fit_layer(layer: nn.Linear, x: Array, y: Array, classify: bool, fit: FitConf
     device = choose_device(wanted, n_rows * n_in * min(n_rows, n_in) / 2e10)
     l1, l2 = (np.array([value]) for value in fit.penalties(n_rows, classify))
     shift, y_shift = (np.median(values[:: max(1, n_rows // 31)], axis=0) * intercept for values in (x, y))
-    step = max(256, 2**19 // (n_in + 1))
 
-    def chunks() -> Iterator[Tensor]:
-        for rows in (slice(start, start + step) for start in range(0, n_rows, step)):
-            yield torch.from_numpy(np.column_stack([np.ones(len(x[rows])), x[rows] - shift, y[rows] - y_shift])).to(
-                device
-            )
+    def make(rows: slice) -> Tensor:
+        chunk = np.column_stack([np.ones(len(x[rows])), x[rows] - shift, y[rows] - y_shift])
+        return torch.from_numpy(chunk).to(device)
 
-    root = roots.root(chunks, n_rows, 1 + n_in + y.shape[1], penalised=classify or bool(l1 or l2))
+    chunks = Chunks.of(n_rows, 1 + n_in + y.shape[1], make, device)
+    root = roots.root(chunks, penalised=classify or bool(l1[0] or l2[0]))
     system = roots.standardise(root, n_rows, y.shape[1], intercept, torch.zeros(n_in, dtype=torch.bool, device=device))
     if classify:
         labels = torch.tensor(y[:, 0], device=device).long()
         n_out, y_shift = layer.out_features, np.zeros(1)
-        fits = fit_classes(system, lambda: (chunk[:, 1:] for chunk in chunks()), labels, n_out, l1, l2)
+        fits = fit_classes(system, chunks, labels, n_out, l1, l2)
     else:
         fits = fit_regression(system, l1, l2)
     if fits.status[0]:

@@ -1,6 +1,6 @@
 """Fit many penalties to one standardised system, by whichever solver each pair needs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from fa_torch.arrays import Array
 from fa_torch.compiled.threads import each
+from fa_torch.solvers.chunks import Chunks, product
 from fa_torch.solvers.logistic import SEPARABLE, SOLVED, STALLED, Logistic
 from fa_torch.solvers.ridge import Spectrum
-from fa_torch.solvers.roots import Chunks, System
+from fa_torch.solvers.roots import System
 
 _ABSENT_LOGIT = -30.0  # Of a class that the training rows lack, whose best intercept is minus infinity.
 FAILURES = {
@@ -25,15 +26,16 @@ class Fits(NamedTuple):
     solutions: Tensor  # (P, 1 + T, K): the intercept, then a weight for each feature.
     status: Array  # (P,) SOLVED, or a key of FAILURES.
     rank: Array  # (P,) of the centred features, or NaN where the solver does not find it.
+    spectra: Sequence[tuple[Spectrum, Array]] = ()  # Those that were used, with the penalties that each served.
 
 
 def fit_regression(system: System, l1: Array, l2: Array) -> Fits:
     w = system.z.new_zeros(len(l1), system.z.shape[1], system.y.shape[1])
     status, rank = np.full(len(l1), SOLVED), np.full(len(l1), np.nan)
-    if len(smooth := np.flatnonzero(l1 == 0)):
-        for spectrum, places in spectra(system, l2[smooth]):
-            w[smooth[places]] = spectrum.ridge_path(torch.from_numpy(l2[smooth[places]]).to(w))
-            rank[smooth[places]] = spectrum.rank
+    smooth = np.flatnonzero(l1 == 0)
+    spectra = [(spectrum, smooth[some]) for spectrum, some in _spectra(system, l2[smooth])] if len(smooth) else []
+    for spectrum, places in spectra:
+        w[places], rank[places] = spectrum.ridge_path(torch.from_numpy(l2[places]).to(w)), spectrum.rank
     if len(sparse := np.flatnonzero(l1 > 0)):
         from fa_torch.solvers.lasso import lasso_path  # Only a lasso waits for Numba to load.
 
@@ -41,10 +43,10 @@ def fit_regression(system: System, l1: Array, l2: Array) -> Fits:
         paths = each(lambda y: lasso_path(z, y, l1[sparse], l2[sparse]), system.y.T.cpu().numpy())
         w[sparse] = torch.from_numpy(np.stack([weights for weights, _ in paths], axis=-1)).to(w)
         status[sparse] = np.where(np.all([converged for _, converged in paths], axis=0), SOLVED, STALLED)
-    return Fits(system.on_features(w, system.y_mean), status, rank)
+    return Fits(system.on_features(w, system.y_mean), status, rank, spectra)
 
 
-def spectra(system: System, l2: Array) -> Iterator[tuple[Spectrum, Array]]:
+def _spectra(system: System, l2: Array) -> Iterator[tuple[Spectrum, Array]]:
     """A decomposition with the places of the penalties that it serves. Mostly one serves all."""
     spectrum = Spectrum(system, penalised=bool(l2.all()))
     if spectrum.only_unpenalised and l2.any():
@@ -54,20 +56,19 @@ def spectra(system: System, l2: Array) -> Iterator[tuple[Spectrum, Array]]:
         yield spectrum, np.arange(len(l2))
 
 
-def _design(system: System, features: Chunks, basis: Tensor | None) -> Tensor:
+def _design(system: System, chunks: Chunks, basis: Tensor | None) -> Chunks:
     """The training rows in the system's coordinates, turned by the basis, after a column of ones."""
-    first, at = int(system.ones is not None), 0
-    z = system.z.new_empty(system.n_rows, first + (system.z if basis is None else basis).shape[1])
-    z[:, :first] = 1
-    for chunk in features():
-        own = (chunk[:, : len(system.mean)] - system.mean).mul_(system.gain)
-        z[at : at + len(own), first:] = own if basis is None else own @ basis
-        at += len(own)
-    return z
+
+    def change(chunk: Tensor) -> Tensor:
+        z = chunk[:, 1 : 1 + len(system.mean)].sub_(system.mean).mul_(system.gain)
+        ones = chunk[:, : int(system.ones is not None)]
+        return torch.cat([ones.T, (z if basis is None else product(z, basis)).T]).T
+
+    return chunks.kept(change)
 
 
-def fit_classes(system: System, features: Chunks, labels: Tensor, n_out: int, l1: Array, l2: Array) -> Fits:
-    """features: the rows of which the system is the root. labels: (N,) classes, of which two may share one output."""
+def fit_classes(system: System, chunks: Chunks, labels: Tensor, n_out: int, l1: Array, l2: Array) -> Fits:
+    """chunks: the rows of which the system is the root. labels: (N,) classes, of which two may share one output."""
     intercept = system.ones is not None
     w, bias = system.z.new_zeros(len(l1), system.z.shape[1], n_out), system.z.new_zeros(len(l1), n_out)
     status, rank = np.full(len(l1), SOLVED), np.full(len(l1), np.nan)
@@ -84,7 +85,7 @@ def fit_classes(system: System, features: Chunks, labels: Tensor, n_out: int, l1
         # Without l1 the answer lies in the span of the rows, where the problem is small and has full rank.
         spectrum = Spectrum(system, penalised=True) if smooth else None
         basis = spectrum.v if spectrum and spectrum.rank < system.z.shape[1] else None
-        solver = Logistic(_design(system, features, basis), labels, len(present), intercept)
+        solver = Logistic(_design(system, chunks, basis), labels, len(present), intercept)
         for place in places[np.lexsort((-l1[places], -l2[places]))]:
             theta, status[place] = solver.solve(float(l1[place]), float(l2[place]))
             if n_out > 1:  # Adding one number to every class changes nothing, so centre what no penalty fixes.

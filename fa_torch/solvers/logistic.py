@@ -4,59 +4,67 @@ Minimises the mean cross-entropy + l2 Σw² + l1 Σ|w|. Parameters are a (K, T) 
 the first column of z is all ones and goes unpenalised.
 """
 
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fa_torch.solvers.chunks import Chunks, product
+
 SOLVED, SEPARABLE, STALLED = range(3)
-_DECREMENT = 1e-16  # Twice the predicted gain, below which the last step is taken unchecked.
+_DECREMENT = 1e-15  # Twice the predicted gain, below which the last step is taken unchecked.
 _ITERATIONS = 300
 _DENSE = 1500  # With more parameters than this, the Hessian is applied and never formed.
 _CHEAP = 3e7  # A Hessian of fewer operations is renewed at every step.
-_CHUNK = 2**20
 
 
 class Point(NamedTuple):
     theta: Tensor
     value: float  # The whole objective.
     gradient: Tensor  # Of its smooth part.
-    logits: Tensor  # (K, N)
+    parts: tuple[Tensor, ...]  # Each chunk's logits.
+
+    @property
+    def logits(self) -> Tensor:
+        """(K, N)."""
+        return torch.cat(self.parts, dim=1)
 
 
 class Logistic:
     """Solves for one pair of penalties after another, each from the last one's answer and curvature."""
 
-    def __init__(self, z: Tensor, labels: Tensor, n_out: int, intercept: bool) -> None:
-        self.z, self.labels, self.n_out, self.first = z, labels, n_out, int(intercept)
+    def __init__(self, z: Chunks, labels: Tensor, n_out: int, intercept: bool) -> None:
+        self.z, self.labels, self.n_out = z, labels, n_out
         classes = torch.arange(n_out, device=z.device)[:, None] if n_out > 1 else 1
-        self.targets = (labels[None] == classes).to(z.dtype)  # (K, N)
-        self.penalised = z.new_ones(n_out, z.shape[1])
-        self.penalised[:, : self.first] = 0
+        self.targets = (labels[None] == classes).double()  # (K, N)
+        self.penalised = self.targets.new_ones(n_out, z.width)
+        self.penalised[:, : int(intercept)] = 0
         self.theta = torch.zeros_like(self.penalised)
-        self._rows = [
-            slice(at, at + step) for step in [max(256, _CHUNK // z.shape[1])] for at in range(0, len(z), step)
-        ]
-        self._curvature: tuple[Tensor, Tensor] | None = (
-            None  # Flags of some parameters, and the loss's Hessian in them.
-        )
-        self._last: tuple[Tensor, float, Tensor, Tensor] | None = None
+        self._curvature: tuple[Tensor, Tensor] | None = None  # Flags of parameters, and the loss's Hessian in them.
+        self._last: tuple[Tensor, float, Tensor, tuple[Tensor, ...]] | None = None
 
     def _chances(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.n_out == 1 else logits.softmax(dim=0)
 
+    def _logits(self, theta: Tensor) -> Tensor:
+        return torch.cat(list(self.z.map(lambda z, _: product(theta, z.T))), dim=1)
+
     def _at(self, theta: Tensor, l1: float, l2: float) -> Point:
-        if self._last is None or self._last[0] is not theta:
-            logits, gradient = self.z.new_empty(self.targets.shape), torch.zeros_like(theta)
-            for rows in self._rows:  # Each chunk is read twice while it is still in the cache.
-                logits[:, rows] = own = theta @ self.z[rows].T
-                gradient.addmm_(self._chances(own) - self.targets[:, rows], self.z[rows])
+        def work(z: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:  # Reads z twice while it is cached.
+            logits, targets = product(theta, z.T), self.targets[:, rows]
             if self.n_out == 1:
-                losses = -torch.nn.functional.logsigmoid(logits * (2 * self.targets - 1))
+                loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
             else:
-                losses = -logits.log_softmax(dim=0).gather(0, self.labels[None])
-            self._last = theta, float(losses.mean()), gradient / len(self.z), logits
+                loss = -logits.log_softmax(dim=0).gather(0, self.labels[None, rows]).sum()
+            return logits, loss, product(self._chances(logits).sub_(targets), z)
+
+        if self._last is None or self._last[0] is not theta:
+            parts, losses, gradients = zip(*self.z.map(work), strict=True)
+            mean = torch.stack(gradients).sum(dim=0) / len(self.z)
+            self._last = theta, float(sum(losses)) / len(self.z), mean, parts
         _, loss, gradient, logits = self._last
         w = theta * self.penalised
         return Point(theta, loss + float((l2 * w.square() + l1 * w.abs()).sum()), gradient + 2 * l2 * w, logits)
@@ -64,36 +72,38 @@ class Logistic:
     def _hessian(self, logits: Tensor, free: Tensor) -> Tensor:
         """Of the mean loss, in the flagged parameters, class by class."""
         owner, column = free.nonzero().unbind(dim=1)
-        hessian, chances = self.z.new_zeros(len(owner), len(owner)), self._chances(logits)
-        edges = [0, *free.sum(dim=1).cumsum(dim=0).tolist()]
-        step = max(256, _CHUNK // max(1, len(owner)))
-        for at in range(0, len(self.z), step):
-            rows = slice(at, at + step)
-            z = self.z[rows] if self.n_out == 1 and len(owner) == self.z.shape[1] else self.z[rows][:, column]
+        chances, edges = self._chances(logits), [0, *free.sum(dim=1).cumsum(dim=0).tolist()]
+
+        def work(z: Tensor, rows: slice) -> Tensor:
+            columns = z.T if self.n_out == 1 and len(owner) == z.shape[1] else z.T[column]
             if self.n_out == 1:
-                hessian.addmm_(z.T * (chances[:, rows] * (-logits[:, rows]).sigmoid()), z)
-                continue
-            weighted = z * chances[owner, rows].T
-            hessian.addmm_(weighted.T, weighted, alpha=-1)
+                weighted = columns * (chances[:, rows] * (-logits[:, rows]).sigmoid()).sqrt()
+                return product(weighted, weighted.T)
+            weighted = columns * chances[owner, rows]
+            hessian = product(weighted, weighted.T).neg_()
             for block in map(slice, edges, edges[1:]):
-                hessian[block, block] += weighted[:, block].T @ z[:, block]
-        return hessian / len(self.z)
+                hessian[block, block] += product(weighted[block], columns[block].T)
+            return hessian
+
+        return replace(self.z, width=max(1, len(owner))).sum(work) / len(self.z)
 
     def _conjugate_step(self, point: Point, l2: float) -> Tensor:
         """The Newton step by preconditioned conjugate gradients."""
-        p, n = self._chances(point.logits), len(self.z)
-        diagonal = (
-            sum((p * (1 - p))[:, r] @ self.z[r].square() for r in self._rows) / n + 2 * l2 * self.penalised + 1e-14
-        )
+        chances, ridge = self._chances(point.logits), 2 * l2 * self.penalised
+
+        def bend(direction: Tensor, z: Tensor, rows: slice) -> Tensor:
+            p, moved = chances[:, rows], product(direction, z.T)
+            return product(moved * p * (1 - p) if self.n_out == 1 else p * (moved - (p * moved).sum(dim=0)), z)
+
+        spread = chances * (1 - chances)
+        diagonal = self.z.sum(lambda z, rows: product(spread[:, rows], z.square())) / len(self.z) + ridge + 1e-14
         step, residual = torch.zeros_like(point.theta), -point.gradient
         direction = residual / diagonal
         size = start = float((residual * direction).sum())
         for _ in range(500):
             if size <= min(0.01, start**0.5) * start:
                 break
-            moved = direction @ self.z.T
-            moved = moved * p * (1 - p) if self.n_out == 1 else p * (moved - (p * moved).sum(dim=0))
-            bent = moved @ self.z / n + 2 * l2 * self.penalised * direction
+            bent = self.z.sum(partial(bend, direction)) / len(self.z) + ridge * direction
             length = size / max(float((direction * bent).sum()), 1e-300)
             step, residual = step + length * direction, residual - length * bent
             size, before = float((residual.square() / diagonal).sum()), size
@@ -172,7 +182,7 @@ class Logistic:
             if unpenalised and self._margins(point.logits).min() > 0:
                 return point.theta, SEPARABLE
             if unpenalised and decrement < 1e-9:  # A long step that helps some rows and harms none never ends.
-                margins = self._margins(step @ self.z.T)
+                margins = self._margins(self._logits(step))
                 if margins.max() > 0.5 and margins.min() > -1e-5 * margins.max():
                     return point.theta, SEPARABLE
             if decrement < _DECREMENT or (last <= decrement < 1e-13):
@@ -181,7 +191,7 @@ class Logistic:
             length = 1.0
             while (
                 not (new := self._at(point.theta + length * step, l1, l2)).value
-                <= point.value + 1e-15 - 1e-4 * length * decrement
+                <= point.value + 1e-14 - 1e-4 * length * decrement
             ):
                 if (length := length / 2) < 1e-12:
                     return point.theta, STALLED

@@ -1,11 +1,12 @@
 """Least squares and ridge, for any number of penalties from one singular value decomposition."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from fa_torch.solvers.chunks import Chunks, R, eigh, product
 from fa_torch.solvers.roots import System
 
 _KERNEL_CONDITION = 1e5
@@ -13,10 +14,10 @@ _KERNEL_CONDITION = 1e5
 
 def _wide_svd(system: System) -> tuple[Tensor, Tensor] | None:
     """u and s from the small matrix z z', if that is well conditioned."""
-    kernel = system.z @ system.z.T
+    kernel = product(system.z, system.z.T)
     if system.ones is not None:  # Centring leaves one null direction. Lift it to the top, and drop it there.
         kernel.addr_(system.ones, system.ones, alpha=2 * float(torch.linalg.matrix_norm(kernel)))
-    squares, u = torch.linalg.eigh(kernel)
+    squares, u = eigh(kernel)
     if system.ones is not None:
         squares, u = squares[:-1], u[:, :-1]
     if len(squares) == 0 or not squares[0] * _KERNEL_CONDITION > squares[-1]:
@@ -55,48 +56,52 @@ class Spectrum:
     @cached_property
     def v(self) -> Tensor:
         """(T, rank), with z v = u diag(s)."""
-        return self.system.z.T @ (self.u / self.s)
+        return product(self.system.z.T, self.u / self.s)
 
     def ridge_path(self, penalty: Tensor) -> Tensor:
         """Minimise |y - z w|² + penalty |w|² for each penalty, with least norm at 0. (P,) -> (P, T, K)."""
         gain = self.s / (self.s.square() + penalty[:, None])
         scores = gain.T[:, :, None] * (self.u.T @ self.system.y)[:, None]  # (rank, P, K)
         flat = scores.flatten(1)
-        w = self.v @ flat if "v" in self.__dict__ else self.system.z.T @ ((self.u / self.s) @ flat)
+        w = self.v @ flat if "v" in self.__dict__ else product(self.system.z.T, product(self.u / self.s, flat))
         return w.view(len(w), *scores.shape[1:]).transpose(0, 1)
 
-    def left_out(self, penalty: Tensor, rows: Iterable[tuple[Tensor, Tensor]]) -> Iterable[tuple[Tensor, Tensor]]:
-        """Leave-one-out without refitting. For each chunk of (features, targets), in the root's order:
+    def left_out(self, penalty: Tensor, chunks: Chunks, use: Callable[[Tensor, Tensor], R]) -> Iterator[R]:
+        """Leave-one-out without refitting. chunks: the rows of which the system is the root.
 
-        the residual of each row under the fit to all the others, (n, P, K), and over the chunk's rows
-        the sum of those fits' squared errors on their own N - 1 rows, (P, K).
+        For each chunk, `use` gets the residual of each row under the fit to all the others, (P, K, n),
+        and over the chunk's rows the sum of those fits' squared errors on their own N - 1 rows, (P, K).
         """
-        system, n = self.system, self.system.n_rows
+        system, n, intercept = self.system, self.system.n_rows, self.system.ones is not None
         squares = self.s.square()[:, None]
         ridge = penalty * (n - 1) / n  # Each refit averages its loss over N - 1 rows.
         rest = ridge / (squares + ridge)  # (rank, P): the share of each direction that is not fitted.
         scores = self.u.T @ system.y * n**0.5  # (rank, K)
-        total = n * (system.y - self.u @ (self.u.T @ system.y)).square().sum(dim=0) + rest.square().T @ scores.square()
-        error_maps = (rest[:, :, None] * scores[:, None]).flatten(1)
-        kept_maps = (((1 - rest) * rest)[:, :, None] * scores[:, None]).flatten(1)
-        shape, start = (-1, len(penalty), scores.shape[1]), 0
-        basis = None if len(system.z) == n else self.v * system.gain[:, None] / (self.s * n**0.5)
-        noise = (
-            50 * torch.finfo(scores.dtype).eps * (1 if basis is None or not self.rank else self.s.max() / self.s.min())
-        )
-        for features, y in rows:
-            u = self.u[start : start + len(y)] if basis is None else torch.addmm(-system.mean @ basis, features, basis)
-            start, shares = start + len(y), u.square()
+        total = n * (system.y - self.u @ scores / n**0.5).square().sum(dim=0) + rest.square().T @ scores.square()
+        count, n_out = len(penalty), scores.shape[1]
+        # With H the hat matrix and e the residuals, u maps these to the fit, e and He; u² to 1 - diag H and H².
+        by_u = torch.cat([scores[:, None], *(r[:, :, None] * scores[:, None] for r in (rest, (1 - rest) * rest))], 1)
+        by_share = torch.cat([torch.ones_like(squares), rest, rest * (2 - rest)], dim=1)
+        basis, noise = None, 50 * torch.finfo(scores.dtype).eps
+        if len(system.z) < n:
+            basis = self.v * system.gain[:, None] / (self.s * n**0.5)
+            basis = torch.cat([-system.mean[None] @ basis, basis])
+            noise *= float(self.s.max() / self.s.min()) if self.rank else 1
+
+        def work(chunk: Tensor, rows: slice) -> R:
+            u = self.u[rows] if basis is None else product(chunk[:, : len(basis)], basis)
+            shares = u.square()
+            mapped = product(by_u.flatten(1).T, u.T).view(-1, n_out, len(u))  # Rows run along the last axis.
+            spread = product(by_share.T, shares.T)[:, None]
             # What the intercept and all directions together leave of each row: 0 at leverage 1.
-            outside = 1 - (system.ones is not None) / n - shares.sum(dim=1, keepdim=True)
-            alone = (outside <= noise) | (self.rank + (system.ones is not None) == n)
-            outside = outside.masked_fill(alone, 0)
-            base = (y - system.y_mean - u @ scores).masked_fill(alone, 0)
-            free = torch.addmm(outside, shares, rest)[:, :, None]  # 1 - leverage
-            residual = (u @ error_maps).view(shape).add_(base[:, None]).div_(free)
+            outside = 1 - intercept / n - spread[0]
+            alone = (outside <= noise) | (self.rank + intercept == n)
+            base = (chunk[:, -n_out:].T - system.y_mean[:, None] - mapped[0]).masked_fill(alone, 0)
+            free, unfitted = spread[1:].add_(outside.masked_fill(alone, 0)).split(count)
+            residual = mapped[1 : 1 + count].add_(base).div_(free)
             if alone.any():  # At penalty 0 that is 0/0, whose limit is the refit of least norm.
-                limit = (u @ (scores / squares)) / (shares @ (1 / squares))
-                residual = torch.where(free == 0, limit[:, None], residual)
-            unfitted = torch.addmm(outside, shares, rest * (2 - rest))[:, :, None]
-            change = (u @ kept_maps).view(shape).mul_(2).addcmul_(residual, unfitted, value=-1).mul_(residual)
-            yield residual, len(y) * total + change.sum(dim=0)
+                residual = torch.where(free == 0, (u @ (scores / squares) / (shares @ (1 / squares))).T, residual)
+            change = mapped[1 + count :].addcmul_(residual, unfitted, value=-0.5).mul_(residual)
+            return use(residual, len(u) * total + 2 * change.sum(dim=2))
+
+        return chunks.map(work)

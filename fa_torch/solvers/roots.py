@@ -5,14 +5,14 @@ a root of them all, so one pass over a table serves every fold. Centring, scalin
 all read only the root.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 import torch
 from torch import Tensor
 
-Chunks = Callable[[], Iterable[Tensor]]  # The rows of A, a few thousand at a time, as often as asked.
+from fa_torch.solvers.chunks import Chunks, product
+
 _GRAM_CONDITION = 1e5  # Up to here, forming A'A still leaves 11 digits.
 
 
@@ -32,7 +32,7 @@ def combine(roots: Sequence[Tensor]) -> Tensor:
 
 def _from_gram(chunks: Chunks) -> Tensor | None:
     """The Cholesky factor of A'A, unless forming that would lose too many digits."""
-    gram = reduce(Tensor.add_, (chunk.T @ chunk for chunk in chunks()))
+    gram = chunks.sum(lambda chunk, _: product(chunk.T, chunk))
     size = gram.diagonal().sqrt()
     if not (size.isfinite().all() and size.min() > 1e-140):
         return None
@@ -44,16 +44,16 @@ def _from_gram(chunks: Chunks) -> Tensor | None:
     return factor
 
 
-def root(chunks: Chunks, n_rows: int, width: int, penalised: bool) -> Tensor:
+def root(chunks: Chunks, penalised: bool) -> Tensor:
     """By Householder QR, or for a penalised and well-conditioned problem by the faster Gram matrix."""
-    if not is_tall(n_rows, width):
-        return torch.cat(list(chunks()))
+    if not is_tall(len(chunks), chunks.width):
+        return chunks.make(slice(0, len(chunks)))
     if penalised and (factor := _from_gram(chunks)) is not None:
         return factor
     pile: list[Tensor] = []
-    for chunk in chunks():
-        pile.append(_triangle(chunk) if is_tall(*chunk.shape) else chunk)
-        if len(pile) >= 16 or sum(map(len, pile)) > 8 * width:
+    for part in chunks.map(lambda chunk, _: _triangle(chunk) if is_tall(*chunk.shape) else chunk):
+        pile.append(part)
+        if sum(map(len, pile)) > 8 * chunks.width:
             pile = [combine(pile)]
     return combine(pile)
 
@@ -84,17 +84,17 @@ class System:
 
 def standardise(root: Tensor, n_rows: int, n_targets: int, intercept: bool, scaled: Tensor) -> System:
     """scaled: (T,) flags of the features to bring to variance 1 (divisor N)."""
-    ones, rest = root[:, 0] / n_rows**0.5, root[:, 1:] / n_rows**0.5
-    peak = torch.maximum(rest.amax(dim=0), -rest.amin(dim=0)).clamp(min=1e-300)
-    mean = ones @ rest
-    centred = torch.addr(rest, ones, mean, alpha=-1)
-    spread = torch.linalg.vector_norm(centred / peak, dim=0) * peak
+    ones, width = root[:, 0] / n_rows**0.5, root.shape[1] - 1 - n_targets
+    mean = ones @ root[:, 1:] / n_rows**0.5
+    rest = (root[:, 1:] / n_rows**0.5).addr_(ones, mean, alpha=-1)
+    spread = torch.linalg.vector_norm(rest, dim=0)
+    if (extreme := ~((spread > 1e-140) & (spread < 1e140))).any():  # Their squares vanished or overflowed.
+        peak = rest[:, extreme].abs().amax(dim=0).clamp(min=1e-300)
+        spread[extreme] = torch.linalg.vector_norm(rest[:, extreme] / peak, dim=0) * peak
     constant = spread <= 1e-13 * mean.abs()
-    if intercept:
-        rest, spread = centred, spread.masked_fill(constant, 0)
-    else:
-        spread, mean = torch.where(constant, mean.abs(), spread), torch.zeros_like(mean)
-    width = rest.shape[1] - n_targets
+    spread = torch.where(constant, mean.abs() * (not intercept), spread)
+    if not intercept:
+        rest, mean = root[:, 1:] / n_rows**0.5, torch.zeros_like(mean)
     gain = torch.where(spread[:width] > 0, torch.where(scaled, 1 / spread[:width], 1.0), 0.0)
     z, y = rest[:, :width].mul_(gain), rest[:, width:]
     return System(z, y, ones if intercept else None, n_rows, mean[:width], gain, mean[width:])

@@ -1,5 +1,6 @@
 """The run folder: who may write to it, which study it holds, and whether that is finished."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,7 @@ from filelock import FileLock, Timeout
 from fa_torch.config import text
 from fa_torch.config.study import Study
 from fa_torch.errors import UserError
-from fa_torch.study.files import read_json, write_json, write_text
+from fa_torch.study.files import read_json, write_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -119,7 +120,7 @@ def _settings_hash(study: Study[Any], names: list[str]) -> str:
 def start(folder: Path, study: Study[Any], fingerprint: str, stacks: list[list[int]]) -> None:
     names = list(study.settings[0].values())
     record = {"identity": text.dump(study.identity), "keys": names, "settings": _settings_hash(study, names)}
-    write_json(folder / "study.json", {"format": FORMAT, **record, "data": fingerprint, "stacks": stacks})
+    write_text(folder / "study.json", json.dumps({"format": FORMAT, **record, "data": fingerprint, "stacks": stacks}))
 
 
 def write_config(folder: Path, study: Study[Any]) -> None:

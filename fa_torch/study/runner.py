@@ -87,6 +87,8 @@ def run(task: Task[Any], out: Path | None, watcher: Watcher, started: float) -> 
             watcher.note(note)
         verb = "Resuming" if Checkpoints(folder).exist() else "Training"
         watcher.note(f"{verb} {task.describe()} in {folder}")
+        if ranks.size > 1:
+            watcher.note(f"{ranks.size} ranks share {'each minibatch' if task.together else 'out the members'}.")
         watcher.opened(folder)
         if ranks.size > 1:
             share = todo if task.together else todo[ranks.rank :: ranks.size]

@@ -1,7 +1,7 @@
 """Members that an exact solver fits. Folds, degrees and penalties share their factorisations."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +12,8 @@ from fa_torch.arrays import Array, State
 from fa_torch.config.supervised import SupervisedConfig
 from fa_torch.data.splits import NON_TEST
 from fa_torch.devices import choose_device, require_memory
-from fa_torch.solvers.fits import Fits, fit_classes, fit_regression, spectra
+from fa_torch.solvers.chunks import product
+from fa_torch.solvers.fits import Fits, fit_classes, fit_regression
 from fa_torch.solvers.roots import System, squared_errors
 from fa_torch.study.intervals import margin_of
 from fa_torch.study.task import Curve
@@ -22,6 +23,7 @@ from fa_torch.supervised.metrics import regression_tally
 from fa_torch.supervised.problem import ENCODING_KEYS, Features, Job
 
 _OUTPUT_VALUES = 2**23
+_KEPT_OUTPUTS = 2**21
 
 
 def has_closed_form(config: SupervisedConfig) -> bool:
@@ -66,7 +68,9 @@ class ExactMethod:
         return len(self._jobs)
 
     def build(self, jobs: Sequence[Job], keep: bool, together: bool = False) -> "ExactStack":
-        return ExactStack(jobs, self.factors, keep, outputs=False, left_out=True)
+        data, n_settings = jobs[0].problem.data, len({id(job.config) for job in self._jobs})
+        few = n_settings * data.y.size <= _KEPT_OUTPUTS  # Cheaper to keep than to fit the winner's folds again.
+        return ExactStack(jobs, self.factors, keep, outputs=few, left_out=True)
 
     def refit(self, jobs: Sequence[Job]) -> "ExactStack":
         return ExactStack(jobs, self.factors, keep=True, outputs=False, left_out=False)
@@ -132,7 +136,7 @@ class ExactStack:
                 fits = fit_regression(system, l1, l2)
                 self._score(top, own, train_root, fits.solutions)
                 if top.fold == NON_TEST and has_closed_form(top.config) and self._left_out:
-                    self._leave_one_out(top, own, system, l2)
+                    self._leave_one_out(top, own, fits, l2)
             self._record(own, diverged=fits.status, rank=fits.rank)
             if self._keep:
                 self._record(own, weights=fits.solutions.cpu().numpy())
@@ -144,18 +148,14 @@ class ExactStack:
         """(P, rows, K), for a regression still about its shift."""
         count, width, n_out = solutions.shape
         flat = solutions.permute(1, 0, 2).reshape(width, -1)
-        parts = [flat.T @ chunk[:, :width].T for chunk in self._factors.chunks(top, rows)]
+        parts = list(self._factors.chunks(top, rows).map(lambda chunk, _: product(flat.T, chunk[:, :width].T)))
         return torch.cat(parts, dim=1).view(count, n_out, -1).transpose(1, 2).cpu().numpy()
 
     def _classify(self, top: Job, places: Array, system: System, l1: Array, l2: Array) -> Fits:
         data, splits = self._problem.data, self._problem.splits
         train, valid = splits.train(top.fold), splits.valid(top.fold)
         labels = torch.as_tensor(data.y[train, 0], device=self.device).long()
-
-        def features() -> Iterator[Tensor]:
-            return (chunk[:, 1:] for chunk in self._factors.chunks(top, train))
-
-        fits = fit_classes(system, features, labels, data.n_out, l1, l2)
+        fits = fit_classes(system, self._factors.chunks(top, train), labels, data.n_out, l1, l2)
         step = max(1, _OUTPUT_VALUES // (len(train) * data.n_out))
         for some in (slice(start, start + step) for start in range(0, len(places), step)):
             jobs = [self._jobs[place] for place in places[some]]
@@ -180,26 +180,28 @@ class ExactStack:
             if self._outputs:
                 self._record(places, valid_outputs=self._predict(top, valid, solutions) + self._factors.y_shift(top))
 
-    def _leave_one_out(self, top: Job, places: Array, system: System, l2: Array) -> None:
-        rows, width, n_out = self._problem.splits.train(NON_TEST), system.z.shape[1], system.y.shape[1]
-        for spectrum, some in spectra(system, l2):
-            chunks = ((chunk[:, 1 : 1 + width], chunk[:, -n_out:]) for chunk in self._factors.chunks(top, rows))
-            errors, trained = system.z.new_zeros(2, len(some), n_out)
-            squares, residuals = system.z.new_zeros(len(some)), []
-            for residual, own in spectrum.left_out(torch.as_tensor(l2[some]).to(system.z), chunks):
-                residuals += [residual.clone()] if self._outputs else []
-                errors += residual.square_().sum(dim=0)
-                squares += (residual[:, :, 0] if n_out == 1 else residual.mean(dim=2)).square_().sum(dim=0)
-                trained += own
-            n = len(rows)
-            variance = (squares - errors.mean(dim=1).square() / n).clamp(min=0).cpu().numpy() / (n - 1)
-            tallies = {
-                "valid_tally": self._tally(errors, rows),
-                "train_tally": self._tally(trained.clamp(min=0) / (n - 1), rows),
-            }
-            self._record(places[some], **tallies, valid_margin=margin_of(variance, np.array(n)))
-            if self._outputs:
-                self._found["left_out"] = self._problem.data.y[rows] - torch.cat(residuals)[:, 0].cpu().numpy()
+    def _leave_one_out(self, top: Job, places: Array, fits: Fits, l2: Array) -> None:
+        rows = self._problem.splits.train(NON_TEST)
+        n, keep = len(rows), self._outputs
+
+        def summarise(residual: Tensor, trained: Tensor) -> tuple[Tensor, ...]:
+            first = residual[:, :, : None if keep else 0].clone()
+            errors = residual.square_().sum(dim=2)
+            return first, errors, torch.linalg.vector_norm(residual.sum(dim=1), dim=1).square(), trained
+
+        for spectrum, some in fits.spectra:
+            penalty = torch.from_numpy(l2[some]).to(self.device)
+            residuals, *sums = zip(*spectrum.left_out(penalty, self._factors.chunks(top, rows), summarise), strict=True)
+            errors, squares, trained = (torch.stack(parts).sum(dim=0) for parts in sums)
+            variance = (squares - errors.sum(dim=1).square() / n).clamp(min=0) / (n - 1) / errors.shape[1] ** 2
+            self._record(
+                places[some],
+                valid_tally=self._tally(errors, rows),
+                train_tally=self._tally(trained.clamp(min=0) / (n - 1), rows),
+                valid_margin=margin_of(variance.cpu().numpy(), np.array(n)),
+            )
+            if keep:
+                self._record(places[some], left_out=torch.cat(residuals, dim=2).cpu().numpy())
 
     def curves(self) -> dict[str, Curve]:
         return {}

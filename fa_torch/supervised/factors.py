@@ -1,6 +1,6 @@
 """The roots of each fold's rows, from one pass over the table where folds differ only by scaling."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fa_torch.arrays import Array
-from fa_torch.data.encoding import Encoder, batches, gather
+from fa_torch.data.encoding import Encoder, gather
 from fa_torch.data.splits import NON_TEST
 from fa_torch.solvers import roots
+from fa_torch.solvers.chunks import Chunks
 from fa_torch.supervised.problem import Features, Job
 
 _MOST_SHARED_PARTS = 50
@@ -57,16 +58,25 @@ class Factors:
     def y_shift(self, job: Job) -> Array:
         return np.where(job.config.model.intercept, job.problem.y_centre, 0.0)
 
-    def chunks(self, job: Job, rows: Array) -> Iterator[Tensor]:
+    def chunks(self, job: Job, rows: Array) -> Chunks:
         """[1, features, targets - shift], on the device."""
         data, features, shift = job.problem.data, self.features(job), self.y_shift(job)
         width = 1 + features.width + data.y.shape[1]
-        for some in batches(rows, width, 2**19 if self.device.type == "cpu" else 2**24):
+        plain = self._shares(job) and not features.encoder.levels  # Nothing to impute, scale or encode.
+
+        def make(piece: slice) -> Tensor:
+            some = rows[piece]
             chunk = np.empty((len(some), width), order="F")
-            chunk[:, 0] = 1
-            chunk[:, 1 : 1 + features.width] = features.of(data.inputs, some)
-            chunk[:, 1 + features.width :] = data.y[some] - shift
-            yield torch.from_numpy(chunk).to(self.device)
+            chunk[:, 0], chunk[:, 1 + features.width :] = 1, data.y[some] - shift
+            if plain:
+                np.subtract(
+                    gather(data.inputs.numbers, some), features.encoder.centre, out=chunk[:, 1 : 1 + features.width]
+                )
+            else:
+                chunk[:, 1 : 1 + features.width] = features.of(data.inputs, some)
+            return torch.from_numpy(chunk).to(self.device)
+
+        return Chunks.of(len(rows), width, make, self.device)
 
     def _root(self, job: Job, name: Hashable, rows: Array) -> Tensor:
         """Remembered for as long as the features stay the same."""
@@ -78,8 +88,7 @@ class Factors:
         if key != self._key:
             self._key, self._roots = key, {}
         if name not in self._roots:
-            width = 1 + features.width + job.problem.data.y.shape[1]
-            self._roots[name] = roots.root(lambda: self.chunks(job, rows), len(rows), width, self._penalised)
+            self._roots[name] = roots.root(self.chunks(job, rows), self._penalised)
         return self._roots[name]
 
     def _by_parts(self, job: Job) -> bool:

@@ -1,5 +1,6 @@
 """A trained model with all that it needs to read new rows, and the model/ folder that stores it."""
 
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from fa_torch.config.supervised import DataConfig, ModelConfig
 from fa_torch.data.columns import Columns, ColumnSpec
 from fa_torch.data.encoding import Encoder, batches
 from fa_torch.data.tables import Table, read_for_prediction, write_csv
-from fa_torch.study.files import read_arrays, read_json, write_arrays, write_json
+from fa_torch.study.files import read_arrays, read_json, write_arrays, write_text
 from fa_torch.supervised.fitted import blank_module
 from fa_torch.supervised.metrics import decide, log_probabilities
 from fa_torch.supervised.problem import Features, Job
@@ -128,14 +129,14 @@ class Predictor:
             "model": self.model.model_dump(),
             "precision": self.precision,
             "terms": getattr(self.module, "terms", None),
-            "inputs": [vars(spec) for spec in self.inputs],
+            "inputs": [spec.stated() for spec in self.inputs],
             "levels": self.encoder.levels,
-            "targets": [vars(spec) for spec in self.targets],
+            "targets": [spec.stated() for spec in self.targets],
             "classes": self.class_names,
             "threshold": self.threshold,
             "data": self.data.model_dump(),
         }
-        write_json(folder / "model.json", document)
+        write_text(folder / "model.json", json.dumps(document, ensure_ascii=False))
 
     @classmethod
     def load(cls, folder: Path) -> "Predictor":

@@ -54,12 +54,14 @@ def _out_of_fold(task: "SupervisedTask", findings: Findings, places: Array) -> t
     places = places[seeds == seeds[spoilt.argmin()]]
     jobs = [task.jobs[place] for place in places]
     method = task.method(jobs[0])
-    if isinstance(method, ExactMethod) and not task.classify:
+    kept = all({"valid_outputs", "left_out"} & task.outcomes[place][0].keys() for place in places)
+    if isinstance(method, ExactMethod) and not kept:
         outcome = findings.drive("predictions", partial(method.predictions, jobs))
-        if "left_out" in outcome:
-            rows = jobs[0].problem.splits.train(NON_TEST)
-            return rows, np.arange(len(rows)), outcome["left_out"]
-        task.outcomes |= {place: (task.outcomes[place][0] | outcome, row) for row, place in enumerate(places)}
+        task.outcomes |= {place: (outcome, row) for row, place in enumerate(places)}
+    outcome, row = task.outcomes[places[0]]
+    if "left_out" in outcome:
+        rows = jobs[0].problem.splits.train(NON_TEST)
+        return rows, np.arange(len(rows)), jobs[0].problem.data.y[rows] - outcome["left_out"][row].T
     return task.out_of_fold(places)
 
 

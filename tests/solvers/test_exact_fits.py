@@ -14,7 +14,8 @@ from sklearn.preprocessing import PolynomialFeatures, StandardScaler
 
 import fa_torch
 from fa_torch import Classifier, Regressor
-from fa_torch.solvers import logistic
+from fa_torch.solvers import fits, logistic, roots
+from fa_torch.solvers.chunks import Chunks
 
 SHAPES = ["tall", "wide", "deficient"]
 
@@ -263,18 +264,21 @@ def test_the_prostate_table(reference, train, tmp_path, l1, expected, error):
 
 def test_the_solvers_make_no_tensor_on_the_default_device():
     # With meta as the default, a tensor that does not follow the data's device cannot be mixed with it.
-    from fa_torch.solvers import fits, roots
-
     x, y = problem("deficient", 3)
     rows, l1, l2 = torch.tensor(np.column_stack([np.ones(len(x)), x, y])), np.array([0, 0.01]), np.array([0.1, 0])
     scaled, labels = torch.ones(x.shape[1], dtype=torch.bool), torch.tensor(y)
+    chunks = Chunks.of(*rows.shape, lambda piece: rows[piece].clone(), rows.device)
     with torch.device("meta"):
-        system = roots.standardise(roots.root(lambda: [rows], *rows.shape, True), len(x), 1, True, scaled)
-        found = [
-            fits.fit_regression(system, l1, l2),
-            fits.fit_classes(system, lambda: [rows[:, 1:]], labels, 3, l1, l2),
-        ]
-        [(residuals, _)] = fits.Spectrum(system, True).left_out(
-            torch.tensor(l2, device="cpu"), [(rows[:, 1:-1], rows[:, -1:])]
-        )
+        system = roots.standardise(roots.root(chunks, True), len(x), 1, True, scaled)
+        found = [fits.fit_regression(system, l1, l2), fits.fit_classes(system, chunks, labels, 3, l1, l2)]
+        [residuals] = fits.Spectrum(system, True).left_out(torch.from_numpy(l2), chunks, lambda first, _: first)
     assert all(fit.solutions.isfinite().all() for fit in found) and residuals.isfinite().all()
+
+
+@pytest.mark.parametrize(("n_classes", "folds", "l2"), [(0, "loo", 0.1), (0, 3, 0), (2, 3, 0.01), (3, 3, 0.01)])
+def test_many_chunks_on_many_threads_give_what_one_does(train, monkeypatch, n_classes, folds, l2):
+    config = {"data": {"target": "y"}, "fit": {"l2": l2}, "validation": {"folds": folds}}
+    task, frame = "classification" if n_classes else "regression", table(*problem("tall", n_classes))
+    whole = train(task, frame, **config)
+    monkeypatch.setattr("fa_torch.solvers.chunks.chunk_rows", lambda width, device: 19)
+    pd.testing.assert_frame_equal(train(task, frame, **config).results, whole.results, rtol=1e-7)

@@ -102,6 +102,8 @@ def as_text(cells: Cells) -> Arrow:
         cells = cells.cast(cells.type.value_type)
     if pa.types.is_floating(cells.type):
         text = pc.if_else(pc.is_nan(cells), None, cells).cast(pa.string())
+        if not (pc.max(pc.abs(cells)).as_py() or 0) >= 1e6:
+            return text
         long = pc.and_(pc.match_substring(text, "e+"), pc.less(pc.abs(cells), 2.0**53))
         whole = pc.and_(long, pc.equal(pc.floor(cells), cells))  # An ID reads better without an exponent.
         return pc.if_else(whole, cells.cast(pa.int64(), safe=False).cast(pa.string()), text)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 from uuid import uuid4
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Chunk = tuple[Table | None, Mapping[str, Any]]  # A table's rows, and further columns by name.
+_THREADED_ROWS = 20_000
 _HARMLESS = r"^\s*(-+|[-+]\p{Sc}?[.,]?\d[\d.,' \x{a0}\x{202f}]*([eE][-+]?\d+)? ?[%\p{Sc}]?|-inf)\s*$"
 
 
@@ -106,8 +108,20 @@ def _field(cells: Cells) -> Arrow:
 def _write_rows(handle: BinaryIO, columns: list[Cells]) -> int:
     if not columns:
         return 0
+    if len(columns[0]) > _THREADED_ROWS:
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:
+            parts = [
+                [column[at : at + _THREADED_ROWS] for column in columns]
+                for at in range(0, len(columns[0]), _THREADED_ROWS)
+            ]
+            handle.writelines(pool.map(_lines, parts))
+    elif len(columns[0]):
+        handle.write(_lines(columns))
+    return len(columns[0])
+
+
+def _lines(columns: list[Cells]) -> bytes:
     lines = pc.binary_join_element_wise(*map(_field, columns), ",")
     lines = pc.if_else(pc.equal(lines, ""), '""', lines)  # Readers skip an empty line.
-    if len(lines):
-        handle.write(b"\n".join(lines.cast(pa.binary()).to_pylist()) + b"\n")
-    return len(lines)
+    lines = lines.combine_chunks() if isinstance(lines, pa.ChunkedArray) else lines
+    return bytes(pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_buffer()) + b"\n"

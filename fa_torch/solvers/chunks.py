@@ -1,0 +1,66 @@
+"""Rows in chunks that fit the cache, each handled whole by one core."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fa_torch.compiled.threads import each, n_threads
+
+R = TypeVar("R")
+_WAVE_VALUES = 2**24  # Results of about this size may be held at once.
+
+
+def chunk_rows(width: int, device: torch.device) -> int:
+    return max(256, (2**20 if device.type == "cpu" else 2**24) // max(1, width))
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b. On a CPU NumPy's BLAS is the faster: it notices a'a, and MKL holds back on AMD processors."""
+    return torch.from_numpy(a.numpy() @ b.numpy()) if a.device.type == "cpu" else a @ b
+
+
+def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Rising eigenvalues and their vectors, from the same library as `product`, whose threads are awake."""
+    on_cpu = matrix.device.type == "cpu"
+    values, vectors = map(torch.from_numpy, np.linalg.eigh(matrix.numpy())) if on_cpu else torch.linalg.eigh(matrix)
+    return values, vectors
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Makes each chunk anew when it is needed, so that the rows are never all copied."""
+
+    pieces: Sequence[slice]  # Of the rows, in order.
+    make: Callable[[slice], Tensor]
+    device: torch.device
+    width: int
+
+    @classmethod
+    def of(cls, n_rows: int, width: int, make: Callable[[slice], Tensor], device: torch.device) -> "Chunks":
+        step = chunk_rows(width, device)
+        return cls([slice(at, min(n_rows, at + step)) for at in range(0, n_rows, step)], make, device, width)
+
+    def __len__(self) -> int:
+        return int(self.pieces[-1].stop)
+
+    def map(self, work: Callable[[Tensor, slice], R]) -> Iterator[R]:
+        """work(chunk, its rows) for every chunk, in order."""
+        if self.device.type != "cpu" or len(self.pieces) == 1:
+            yield from (work(self.make(rows), rows) for rows in self.pieces)
+            return
+        wave = max(2 * n_threads(), min(256, _WAVE_VALUES // self.width**2))
+        for at in range(0, len(self.pieces), wave):
+            yield from each(lambda rows: work(self.make(rows), rows), self.pieces[at : at + wave])
+
+    def sum(self, work: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        return reduce(Tensor.add_, self.map(work))
+
+    def kept(self, change: Callable[[Tensor], Tensor]) -> "Chunks":
+        """The changed chunks, made once and held, for work that reads them many times."""
+        held: dict[Any, Tensor] = dict(self.map(lambda chunk, rows: (rows.start, change(chunk))))
+        return Chunks(self.pieces, lambda rows: held[rows.start], self.device, held[0].shape[1])
