@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
+import numba
 import numpy as np
 
 from fa_torch.arrays import Array, State
-from fa_torch.bandits.inputs import Input
+from fa_torch.bandits.inputs import Input, Vector
 from fa_torch.compiled.streams import stream_keys
 from fa_torch.config.bandit import AgentConfig
 
@@ -25,6 +26,11 @@ class Problem:
     n_contexts: int = 0  # nor how many distinct contexts there are.
     device: Any = "cpu"
     precision: str = "float32"
+
+
+def bound(function: Any, *example: Any) -> Any:
+    """A kernel's compiled code for arguments of exactly the example's types, which saves telling them on each call."""
+    return function.compile(tuple(map(numba.typeof, example)))
 
 
 def shape(config: AgentConfig) -> tuple[Any, ...]:
@@ -61,14 +67,14 @@ class Agent(ABC):
         """Members from `first` on choose and learn for n rounds. x: (m, n, D), rewards: (m, n, A). Returns (m, n)."""
 
     @abstractmethod
-    def decide(self, x: Any, offered: Array) -> tuple[int, float]:
+    def decide(self, x: Vector, offered: Array) -> tuple[int, float]:
         """A place in `offered`, and the probability with which it was drawn. It fills sheets[0]."""
 
     @abstractmethod
-    def learn(self, x: Any, arm: int, reward: float, clock: int) -> None: ...
+    def learn(self, x: Vector, arm: int, reward: float, clock: int) -> None: ...
 
     @abstractmethod
-    def correct(self, x: Any, arm: int, old: float, new: float, clock: int) -> None:
+    def correct(self, x: Vector, arm: int, old: float, new: float, clock: int) -> None:
         """Replace a reward that was learned."""
 
     @abstractmethod

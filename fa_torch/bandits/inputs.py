@@ -1,6 +1,8 @@
 """What each entry of an agent's context vector means."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+Vector = Any  # One context, as an array.array of float64, which is quicker to make and fill than NumPy's.
 
 
 class Input(NamedTuple):

@@ -1,6 +1,8 @@
 """LinUCB, linear Thompson sampling and the baselines: the arrays that the ridge kernels work on."""
 
+from array import array
 from collections.abc import Sequence
+from functools import cached_property
 from math import nan
 from typing import Any
 
@@ -9,8 +11,8 @@ import numpy as np
 from fa_torch import limits
 from fa_torch.arrays import Array
 from fa_torch.bandits import ridge
-from fa_torch.bandits.agent import Agent, Problem, shared_places
-from fa_torch.bandits.inputs import Input
+from fa_torch.bandits.agent import Agent, Problem, bound, shared_places
+from fa_torch.bandits.inputs import Input, Vector
 from fa_torch.config.bandit import AgentConfig
 from fa_torch.errors import UserError
 from fa_torch.features.polynomial import Term, all_terms, factors
@@ -66,14 +68,22 @@ class LinearAgent(Agent):
         ridge.play(self._model, self.samples, first, x, rewards, clock, self.every_arm, arms)
         return arms
 
-    def decide(self, x: Any, offered: Array) -> tuple[int, float]:
-        return ridge.decide(self._model, 0, self.samples, x, offered)
+    @cached_property
+    def _decide(self) -> Any:
+        return bound(ridge.decide, self._model, 0, 0, array("d"), self.every_arm)
 
-    def learn(self, x: Any, arm: int, reward: float, clock: int) -> None:
-        ridge.learn(self._model, 0, x, arm, reward, nan, clock)
+    @cached_property
+    def _learn(self) -> Any:
+        return bound(ridge.learn, self._model, 0, array("d"), 0, 0.0, 0.0, 0)
 
-    def correct(self, x: Any, arm: int, old: float, new: float, clock: int) -> None:
-        ridge.learn(self._model, 0, x, arm, new, old, clock)
+    def decide(self, x: Vector, offered: Array) -> tuple[int, float]:
+        return self._decide(self._model, 0, self.samples, x, offered)  # type: ignore[no-any-return]
+
+    def learn(self, x: Vector, arm: int, reward: float, clock: int) -> None:
+        self._learn(self._model, 0, x, arm, reward, nan, clock)
+
+    def correct(self, x: Vector, arm: int, old: float, new: float, clock: int) -> None:
+        self._learn(self._model, 0, x, arm, new, old, clock)
 
     def _named_terms(self) -> list[tuple[Input, ...]]:
         return [tuple(sorted(self.problem.inputs[i] for i in term)) for term in self._terms]

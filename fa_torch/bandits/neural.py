@@ -1,121 +1,28 @@
-"""A ReLU network with one output for each arm, trained on replayed rounds by the Trainer's own update.
+"""A ReLU network with one output for each arm, trained on replayed rounds by the Trainer's own update."""
 
-An output is the logit of the expected reward, measured from the lowest remembered reward (0) to the highest (1).
-Replay holds contexts and rewards unscaled, and each batch is scaled as it is drawn.
-
-model: the tuple that `NeuralAgent` lays out.
-"""
-
+import threading
 from collections.abc import Sequence
 from math import ceil
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 import torch
 
 from fa_torch.arrays import Array, State, nest, unnest
-from fa_torch.bandits import scaling
+from fa_torch.bandits import neural_steps as steps
 from fa_torch.bandits.agent import Agent, Problem
-from fa_torch.bandits.exploration import CHANCE, MEAN, OWN, WIDTH, choose, spread_of
+from fa_torch.bandits.exploration import CHANCE, WIDTH
+from fa_torch.bandits.inputs import Vector
 from fa_torch.bandits.scaling import CENTRE, VARIANCE
-from fa_torch.compiled.jit import kernel, part
 from fa_torch.config.bandit import AgentConfig
 from fa_torch.config.fit import FitConfig
-from fa_torch.online.replay import Fields, Replay, claim, draw, replay_bytes
+from fa_torch.online.fused import Nets
+from fa_torch.online.replay import Fields, Replay, replay_bytes
 from fa_torch.training.codes import LOGISTIC
 from fa_torch.training.engines import make_learner
+from fa_torch.training.explicit import ExplicitLearner
 from fa_torch.training.layout import Network
 from fa_torch.training.learner import Rule
-
-# The entries of a member's tally. The sums measure rewards from the first one.
-_DUE: Final = 0  # The count of rounds at which to take a new scale.
-_LOW: Final = 1
-_HIGH: Final = 2
-_FIRST: Final = 3
-_REWARDS: Final = 4
-_REWARD_SQUARES: Final = 5
-
-
-@part
-def _standardise(shifted: Array, centre: Array, gain: Array, out: Array) -> None:
-    for j in range(len(out)):
-        out[j] = min(max((shifted[j] - centre[j + 1]) * gain[j], -1e6), 1e6)  # Bounded, so as never to overflow.
-
-
-@kernel
-def _present(model: Any, x: Array, inputs: Array) -> None:
-    """(M, D) contexts -> the network's (M, 1, D) inputs."""
-    _, origin, moments, gains, _, _, work = model
-    for m in range(len(x)):
-        scaling.shift(x[m], origin[m], False, work[1:])
-        _standardise(work[1:], moments[m, CENTRE], gains[m], inputs[m, 0])
-
-
-@kernel
-def _choose(
-    model: Any, added: Array, samples: int, hyper: Array, logits: Array, sheets: Array, offered: Array, streams: Array,
-    places: Array,
-) -> None:  # fmt: skip
-    """A width is σ/√(1 + n), or σ times what the sheet holds. Inverse-gap weighting takes γ = gamma √(A t) / σ."""
-    tally, seen = model[4], model[5]
-    for m in range(len(places)):
-        low, span = tally[m, _LOW], tally[m, _HIGH] - tally[m, _LOW]
-        unit = spread_of(added[m], tally[m, _REWARDS], tally[m, _REWARD_SQUARES])
-        for arm in offered:
-            sheets[m, MEAN, arm] = low + span / (1 + np.exp(-np.float64(logits[m, 0, arm])))
-            plain = seen.shape[2] == 1
-            sheets[m, WIDTH, arm] = unit * (1 / np.sqrt(1 + seen[m, arm, 0]) if plain else sheets[m, WIDTH, arm])
-        gamma = hyper[m, OWN] * np.sqrt(len(offered) * added[m]) / unit
-        places[m] = choose(samples, hyper[m], gamma, sheets[m], offered, streams, m)
-
-
-@part
-def _count_reward(tally: Array, reward: float, sign: float) -> None:
-    tally[_LOW], tally[_HIGH] = min(tally[_LOW], reward), max(tally[_HIGH], reward)
-    tally[_REWARDS] += sign * (reward - tally[_FIRST])
-    tally[_REWARD_SQUARES] += sign * (reward - tally[_FIRST]) ** 2
-
-
-@kernel
-def _exchange_reward(tally: Array, old: float, new: float) -> None:
-    _count_reward(tally, old, -1.0)
-    _count_reward(tally, new, 1.0)
-
-
-@kernel
-def _remember(model: Any, replay: Any, x: Array, arms: Array, rewards: Array, clock: int, stale: Array) -> bool:
-    """Add a round of each member, and take a new scale for those marked `stale` afterwards. Returns if any is."""
-    scaled, origin, moments, _, tally, seen, work = model
-    added, _, contexts, outcomes = replay
-    any_stale = False
-    for m in range(len(x)):
-        row = claim(added, m, contexts.shape[1])
-        scaling.shift(x[m], origin[m], True, work[1:])
-        for j in range(x.shape[1]):
-            contexts[m, row, j] = work[j + 1]
-        outcomes[m, row, 0], outcomes[m, row, 1], outcomes[m, row, 2] = rewards[m], arms[m], clock
-        seen[m, arms[m], 0] += 1
-        if added[m] == 1:
-            tally[m, _LOW] = tally[m, _HIGH] = tally[m, _FIRST] = rewards[m]
-        _count_reward(tally[m], rewards[m], 1.0)
-        stale[m] = scaling.observe(moments[m], work, 1.0) or added[m] >= tally[m, _DUE]
-        if stale[m]:
-            tally[m, _DUE] = scaling.settle(moments[m], scaled, np.float64(added[m]))
-            any_stale = True
-    return any_stale
-
-
-@kernel
-def _draw_batch(model: Any, replay: Any, rows: Array, x: Array, y: Array) -> None:
-    _, _, moments, gains, tally, _, _ = model
-    added, streams, contexts, outcomes = replay
-    for m in range(len(x)):
-        draw(added, streams, m, contexts.shape[1], rows)
-        low, span = tally[m, _LOW], tally[m, _HIGH] - tally[m, _LOW]
-        for i in range(len(rows)):
-            _standardise(contexts[m, rows[i]], moments[m, CENTRE], gains[m], x[m, i])
-            y[m, i, 0] = (outcomes[m, rows[i], 0] - low) / span if span > 0 else 0.5
-            y[m, i, 1] = outcomes[m, rows[i], 1]
 
 
 def _network(config: AgentConfig, problem: Problem) -> Network:
@@ -130,12 +37,10 @@ def _replay(config: AgentConfig, problem: Problem) -> tuple[int, Fields]:
 
 
 class NeuralAgent(Agent):
-    in_step = True
-
     def __init__(self, configs: Sequence[AgentConfig], seeds: Sequence[int], problem: Problem) -> None:
         super().__init__(configs, seeds, problem)
         config, count, n_inputs = configs[0], len(seeds), len(problem.inputs)
-        network = _network(config, problem)
+        self._network = network = _network(config, problem)
         rule = Rule.of(LOGISTIC, [FitConfig(weight_decay=own.weight_decay) for own in configs], seeds, chosen=True)
         start = torch.from_numpy(np.array([network.initial(seed) for seed in seeds]))
         self.learner = make_learner(network, start, rule, torch.device(problem.device), problem.precision)
@@ -144,25 +49,25 @@ class NeuralAgent(Agent):
         self._layers[-1].zero_()
         self._lr, self._schedule = np.array([own.lr for own in configs]), config.replay
         self._has_widths = config.explore in ("ucb", "ts")
+        self.in_step = self._has_widths or not isinstance(self.learner, ExplicitLearner)
 
-        self.replay = Replay(seeds, *_replay(config, problem))
-        self._memory = self.replay.added, self.replay.streams, self.replay["contexts"], self.replay["outcomes"]
+        self.replay = replay = Replay(seeds, *_replay(config, problem))
+        real, n_rows, width = self.learner.real, config.replay.batch_size, network.sizes[0]
         scaled = np.array([False, *(entry.kind == "number" for entry in problem.inputs)])
         self.held = {
             "origin": self._origins(),
             "moments": np.zeros((count, 5, n_inputs + 1)),
-            "gains": np.tile(1.0 - scaled[1:], (count, 1)),
-            "tally": np.zeros((count, 6)),
-            # For each arm, its count of rounds, and the summed squares of the last hidden layer over them.
+            "affine": np.tile(np.array([np.zeros(n_inputs), ~scaled[1:]], real), (count, 1, 1)),
+            "tally": np.zeros((count, 16)),
             "seen": np.zeros((count, problem.n_arms, 1 + self._has_widths * config.hidden[-1])),
         }
-        self._model = (scaled, *self.held.values(), np.ones(n_inputs + 1))
-
-        real, n_rows = self.learner.real, config.replay.batch_size
-        self._inputs = np.zeros((count, 1, network.sizes[0]), real)
-        self._batch = np.zeros((count, n_rows, network.sizes[0]), real), np.zeros((count, n_rows, 2), real)
-        self._rows, self._members = np.zeros(n_rows, np.int32), np.arange(count)
-        self._places, self._stale = np.zeros(count, np.int64), np.zeros(count, bool)
+        self._inputs, work = np.zeros((count, 1, width), real), np.ones((count, n_inputs + 1))
+        self._books = (scaled, *self.held.values(), work, self.hyper, self.sheets, self.streams, self._inputs)
+        self._batch = np.zeros((count, n_rows, width), real), np.zeros((count, n_rows, 2), real)
+        rows = np.zeros((count, n_rows), np.int32)
+        self._memory = (replay.added, replay.streams, replay["contexts"], replay["outcomes"], rows, *self._batch)
+        self._members, self._places, self._stale = np.arange(count), np.zeros(count, np.int64), np.zeros(count, bool)
+        self._threads = threading.local()
 
     @classmethod
     def cost(cls, config: AgentConfig, problem: Problem) -> tuple[float, float]:
@@ -173,71 +78,88 @@ class NeuralAgent(Agent):
 
     def _squared_features(self) -> Array:
         """(M, H): the squares of the last hidden layer, for the contexts last presented."""
-        h = torch.from_numpy(self._inputs).to(self.learner.device)
-        for weight, bias in zip(self._layers[:-2:2], self._layers[1:-2:2], strict=True):
-            h = torch.baddbmm(bias[:, None], h, weight.mT).relu_()
-        return np.square(h.cpu().numpy()[:, 0], dtype=np.float64)
+        on_host = self.learner.device.type == "cpu"  # There, NumPy is the quicker at this size.
+        h: Any = self._inputs if on_host else torch.from_numpy(self._inputs).to(self.learner.device)
+        layers: list[Any] = [block.numpy() if on_host else block for block in self._layers[:-2]]
+        for weight, bias in zip(layers[::2], layers[1::2], strict=True):
+            h = (h @ weight.mT + bias[:, None]).clip(min=0)
+        squares: Array = np.square((h if on_host else h.cpu().numpy())[:, 0], dtype=np.float64)
+        return squares
 
     def _decide(self, x: Array, offered: Array) -> Array:
-        _present(self._model, x, self._inputs)
+        steps.present(self._books, x)
         logits = self.learner.outputs(self._inputs)
         if self._has_widths:
             # The gradient by an arm's output weights is the last hidden layer, and its covariance is kept diagonal.
             shares = self._squared_features()[:, None] / (1 + self.held["seen"][..., 1:])
             self.sheets[:, WIDTH] = np.sqrt(shares.mean(axis=2))
-        model, added = self._model, self.replay.added
-        _choose(model, added, self.samples, self.hyper, logits, self.sheets, offered, self.streams, self._places)
+        steps.choose_all(self._books, self.replay.added, self.samples, logits, offered, self._places)
         return self._places
 
     def _learn(self, x: Array, arms: Array, rewards: Array, clock: int) -> None:
         if self._has_widths:
-            _present(self._model, x, self._inputs)
+            steps.present(self._books, x)
             self.held["seen"][self._members, arms, 1:] += self._squared_features()
-        centres = self.held["moments"][:, CENTRE, 1:].copy()
-        if _remember(self._model, self._memory, x, arms, rewards, clock, self._stale):
-            for m in np.flatnonzero(self._stale):
-                self._rescale(m, centres[m])
+        if steps.remember(self._books, self._memory, x, arms, rewards, clock, self._stale):
+            for m in np.flatnonzero(self._stale).tolist():
+                self._rescale(m)
         if self._schedule.due(int(self.replay.added[0])):
-            _draw_batch(self._model, self._memory, self._rows, *self._batch)
+            steps.draw_batches(self._books, self._memory, len(x))
             self.learner.step(*self._batch, self._lr)
 
-    def _rescale(self, m: Any, old_centre: Array) -> None:
+    def _rescale(self, m: int) -> None:
         """Take a member's new scale, and change its first layer so that the network computes what it did."""
-        moments, gains, count = self.held["moments"][m, :, 1:], self.held["gains"][m], self.replay.added[m]
-        varied = moments[VARIANCE] > 0
-        new = np.where(varied, 1 / np.sqrt(np.where(varied, moments[VARIANCE], 1.0)), gains)
-        old = np.where(gains > 0, gains, new)  # An input that never varied was always 0, at any gain.
-        if count > self._schedule.start and len(gains):
+        moments, affine, count = self.held["moments"][m, :, 1:], self.held["affine"][m], self.replay.added[m]
+        old_centre, old_gain = affine.astype(np.float64)
+        affine[:] = moments[CENTRE], np.where(moments[VARIANCE] > 0, moments[VARIANCE].clip(1e-70) ** -0.5, old_gain)
+        centre, gain = affine.astype(np.float64)
+        old_gain = np.where(old_gain > 0, old_gain, gain)  # An input that never varied was always 0, at any gain.
+        if count > self._schedule.start and len(gain):
             weight, bias = self._layers[0][m], self._layers[1][m]
-            bias += (weight * torch.from_numpy(old * (moments[CENTRE] - old_centre)).to(weight)).sum(dim=1)
-            weight *= torch.from_numpy(np.divide(old, new, out=np.ones_like(old), where=new > 0)).to(weight)
-        gains[:] = new
+            bias += (weight * torch.from_numpy(old_gain * (centre - old_centre)).to(weight)).sum(dim=1)
+            weight *= torch.from_numpy(np.divide(old_gain, gain, out=np.ones_like(gain), where=gain > 0)).to(weight)
         remembered = self.replay["outcomes"][m, :count, 0]
-        self.held["tally"][m, [_LOW, _HIGH]] = remembered.min(), remembered.max()
+        self.held["tally"][m, [steps.LOW, steps.HIGH]] = remembered.min(), remembered.max()
 
     def play(self, first: int, x: Array, rewards: Array, clock: int) -> Array:
         arms = np.empty(x.shape[:2], dtype=np.int64)
-        for t, contexts in enumerate(np.ascontiguousarray(x.swapaxes(0, 1))):
-            arms[:, t] = chosen = self._decide(contexts, self.every_arm)
-            self._learn(contexts, chosen, rewards[self._members, t, chosen], clock + t)
+        if self.in_step:
+            for t, contexts in enumerate(np.ascontiguousarray(x.swapaxes(0, 1))):
+                arms[:, t] = chosen = self._decide(contexts, self.every_arm)
+                self._learn(contexts, chosen, rewards[self._members, t, chosen], clock + t)
+            return arms
+        fixed, due = self._for_kernel(), np.array([self._schedule.due(clock + t) for t in range(x.shape[1])])
+        for i in range(len(x)):
+            half = 0
+            while half := steps.play(*fixed, first + i, half, x[i], rewards[i], clock, due, self.every_arm, arms[i]):
+                self._rescale(first + i)
         return arms
 
-    def decide(self, x: Any, offered: Array) -> tuple[int, float]:
+    def _for_kernel(self) -> tuple[steps.Books, steps.Memory, Nets, Array, Array, Any, Array]:
+        if not hasattr(self._threads, "fixed"):
+            count, learner = len(self.seeds), self.learner
+            orders = tuple(np.tile(np.arange(n, dtype=np.int32), (count, 1, 1)) for n in (1, self._schedule.batch_size))
+            books = steps.Books(*self._books), steps.Memory(*self._memory), Nets.of(learner, self._network)
+            logits = np.zeros((count, self.problem.n_arms), learner.real)
+            self._threads.fixed = *books, learner.store.numpy(), self._lr[:, None].copy(), orders, logits
+        return self._threads.fixed  # type: ignore[no-any-return]
+
+    def decide(self, x: Vector, offered: Array) -> tuple[int, float]:
         place = int(self._decide(np.asarray(x)[None], offered)[0])
         return place, float(self.sheets[0, CHANCE, place])
 
-    def learn(self, x: Any, arm: int, reward: float, clock: int) -> None:
+    def learn(self, x: Vector, arm: int, reward: float, clock: int) -> None:
         self._learn(np.asarray(x)[None], np.array([arm]), np.array([reward]), clock)
 
-    def correct(self, x: Any, arm: int, old: float, new: float, clock: int) -> None:
+    def correct(self, x: Vector, arm: int, old: float, new: float, clock: int) -> None:
         outcomes = self.replay["outcomes"][0, : self.replay.added[0]]
         outcomes[outcomes[:, 2] == clock, 0] = new
-        _exchange_reward(self.held["tally"][0], old, new)
+        steps.exchange_reward(self.held["tally"][0], old, new)
 
     def _inherit(self, old: "NeuralAgent", to: Array, source: Array) -> None:
         own, other, n_arms = self.held, old.held, old.problem.n_arms
-        for name in ("origin", "gains"):
-            own[name][:, to] = other[name][:, source]
+        for name in ("origin", "affine"):
+            own[name][..., to] = other[name][..., source]
         own["moments"][..., np.r_[0, to + 1]] = other["moments"][..., np.r_[0, source + 1]]
         own["tally"][:], own["seen"][:, :n_arms] = other["tally"], other["seen"]
         held = min(int(old.replay.added[0]), old.replay.capacity)

@@ -14,6 +14,7 @@ from fa_torch import limits
 from fa_torch.arrays import Array, State
 from fa_torch.bandits.agent import Agent, Problem
 from fa_torch.bandits.exploration import CHANCE, FORGETTING, MEAN, OWN, WIDTH, choose
+from fa_torch.bandits.inputs import Vector
 from fa_torch.compiled.jit import kernel, part
 from fa_torch.compiled.streams import bits_at
 from fa_torch.config.bandit import AgentConfig
@@ -144,13 +145,13 @@ class TabularAgent(Agent):
         _play(self._model, first, x, rewards, clock, self.every_arm, arms)
         return arms
 
-    def decide(self, x: Any, offered: Array) -> tuple[int, float]:
+    def decide(self, x: Vector, offered: Array) -> tuple[int, float]:
         return _decide_one(self._model, 0, x, offered)
 
-    def learn(self, x: Any, arm: int, reward: float, clock: int) -> None:
+    def learn(self, x: Vector, arm: int, reward: float, clock: int) -> None:
         _learn_one(self._model, 0, x, arm, reward, nan, clock)
 
-    def correct(self, x: Any, arm: int, old: float, new: float, clock: int) -> None:
+    def correct(self, x: Vector, arm: int, old: float, new: float, clock: int) -> None:
         _learn_one(self._model, 0, x, arm, new, old, clock)
 
     def restore(self, state: State) -> None:

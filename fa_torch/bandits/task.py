@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 _STACK_BYTES = {"cpu": 2**28, "cuda": 2**31}
 _STACK_MEMBERS = {"cpu": 256, "cuda": 4096}
-_CACHED_NETWORKS = 32
 
 
 class BanditTask(Task[BanditConfig]):
@@ -72,8 +71,7 @@ class BanditTask(Task[BanditConfig]):
                 config.device == "cuda" or self._device(member.setting).type == "cuda"
             )
             kind = "cuda" if on_gpu else "cpu"
-            count = _CACHED_NETWORKS if config.agent.name == "neural" and not on_gpu else _STACK_MEMBERS[kind]
-            return min(count, int(_STACK_BYTES[kind] / self._costs[member.setting][0]))
+            return min(_STACK_MEMBERS[kind], int(_STACK_BYTES[kind] / self._costs[member.setting][0]))
 
         return self.partition(lambda member: shapes[member.setting], most, workers)
 

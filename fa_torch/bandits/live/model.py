@@ -12,16 +12,18 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from fa_torch.bandits.agent import Agent, Problem, kind_of, make_agent
-from fa_torch.bandits.inputs import Input
+from fa_torch.bandits.inputs import Input, Vector
 from fa_torch.bandits.live.checks import Context
 from fa_torch.bandits.live.log import Head, Log
-from fa_torch.bandits.live.vocabulary import Vector, Vocabulary
+from fa_torch.bandits.live.vocabulary import Vocabulary
 from fa_torch.bandits.saved import SavedAgent
 from fa_torch.config.bandit import LiveConfig
+from fa_torch.config.online import ReplayConfig
 
 _INPUTS = 128
 _POLYNOMIAL_TERMS = 600
 _SPARE_INPUTS = 32  # Beyond those of a run.
+_AT_ONCE = ReplayConfig(start=1, size=1)
 
 
 @dataclass(slots=True)
@@ -59,6 +61,15 @@ def check_size(config: LiveConfig, n_arms: int) -> None:
         require_memory(
             3 * n_bytes, f"A bandit with {n_arms:,} actions", "Use fewer, or lower max_inputs or agent.hidden."
         )
+
+
+def warm_up(config: LiveConfig) -> None:
+    """Compile or load the kernels now, on a model of no consequence, so that no request waits for them."""
+    model = Model(config.model_copy(update={"agent": config.agent.model_copy(update={"replay": _AT_ONCE})}), 2)
+    model.agent.decide(model.vocabulary.encode({})[0], model.agent.every_arm)
+    for settled in (0, 1):
+        model.counts.settled = settled
+        model.take_reward(1, 0, {"x": 1.0}, 1.0)
 
 
 class Model:

@@ -12,12 +12,10 @@ from typing import Any
 import xxhash
 
 from fa_torch import limits
-from fa_torch.bandits.inputs import Input
+from fa_torch.bandits.inputs import Input, Vector
 from fa_torch.bandits.live import checks
 from fa_torch.bandits.live.checks import Context
 from fa_torch.errors import UserError
-
-Vector = Any  # An array.array of float64, which is quicker to make and fill than NumPy's.
 
 _FIRST_LEVELS = 16
 _RECURRENCES = 3

@@ -18,7 +18,7 @@ from fa_torch.arrays import Array
 from fa_torch.bandits.live import checks
 from fa_torch.bandits.live.checks import Action
 from fa_torch.bandits.live.log import Head, Log, MemoryLog, Standing
-from fa_torch.bandits.live.model import Model, check_size
+from fa_torch.bandits.live.model import Model, check_size, warm_up
 from fa_torch.bandits.live.store import Store
 from fa_torch.bandits.saved import SavedAgent
 from fa_torch.compiled.streams import stream_keys
@@ -74,6 +74,7 @@ class Worker:
             self.model = Model(self.config, len(self.log.arms()), start)
             self.reseed(None if config.seed is None else int(stream_keys([config.seed], f"opening {opening}")[0]))
             self.catch_up(eager=True)
+            warm_up(self.config)
 
     def _register(self, actions: list[Action] | None, keywords: dict[str, Any]) -> int:
         """Settle the config and arms against what the log holds. Returns how often it has been opened."""

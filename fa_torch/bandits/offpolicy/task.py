@@ -55,10 +55,12 @@ class Evaluation:
 
     def advance(self) -> None:
         logged, stop = self._logged, time.monotonic() + _SLICE_SECONDS
-        while self.progress < 1 and time.monotonic() < stop:
+        while self.progress < 1:
             own = np.flatnonzero(logged.actions == self._done)
             rewards.fit_arm(self._x, logged.rewards, self._folds, own, self._policy.chances(self._done), self._found)
             self._done += 1
+            if time.monotonic() >= stop:
+                break
 
     def curves(self) -> dict[str, Curve]:
         return {}

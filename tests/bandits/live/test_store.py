@@ -1,0 +1,175 @@
+import multiprocessing
+import os
+import random
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from fa_torch import Bandit
+from fa_torch.bandits.live import worker
+from fa_torch.bandits.live.model import Model
+
+MEANS = {"name": "ucb", "alpha": 0, "epsilon": 1}  # Its estimates are plain means.
+RATES = {"nyt": {"a": 0.02, "b": 0.005, "c": 0.01}, "wsj": {"a": 0.005, "b": 0.02, "c": 0.01}}
+FORK = multiprocessing.get_context("fork")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "ads.db"
+
+
+def in_forks(work, count):
+    results = FORK.SimpleQueue()
+    processes = [FORK.Process(target=lambda place=place: results.put(work(place))) for place in range(count)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(120)
+    assert [process.exitcode for process in processes] == [0] * count
+    return [results.get() for _ in processes]
+
+
+def serve(bandit, rounds, seed=0):
+    rng = random.Random(seed)
+    for _ in range(rounds):
+        bandit.reward(bandit.act({"site": rng.choice(["nyt", "wsj"]), "hour": rng.randrange(24)}).id, rng.random())
+
+
+@pytest.mark.parametrize("kills", [6, pytest.param(60, marks=pytest.mark.slow)])
+def test_processes_killed_at_random_moments_lose_nothing_acknowledged(path, tmp_path, monkeypatch, kills):
+    monkeypatch.setattr(worker, "_SNAPSHOT_EVENTS", 40)
+    Bandit(["a", "b"], MEANS).act()
+
+    def work():
+        bandit, rng = Bandit(["a", "b"], MEANS, path, reward_window=0.005), random.Random()
+        notes = os.open(tmp_path / "acknowledged", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        while True:
+            decision = bandit.act()
+            os.write(notes, f"{decision.id} {decision.action} -\n".encode())
+            if (reward := rng.randrange(4)) > 0:
+                bandit.reward(decision.id, reward)
+                os.write(notes, f"{decision.id} {decision.action} {reward}\n".encode())
+
+    rng = random.Random(0)
+    for _ in range(kills):
+        processes = [FORK.Process(target=work) for _ in range(2)]
+        for process in processes:
+            process.start()
+        for process in processes:
+            time.sleep(rng.uniform(0.02, 0.15))
+            process.kill()
+            process.join()
+            assert process.exitcode == -9
+    time.sleep(0.01)
+    bandit = Bandit(store=path)
+    table = bandit.export()
+    logged = dict(zip(table["decision_id"], zip(table["action"], table["reward"], strict=True), strict=True))
+    notes = [line.split() for line in (tmp_path / "acknowledged").read_text().splitlines()]
+    assert len(notes) > 100
+    for decision_id, action, reward in notes:
+        assert logged[decision_id][0] == action and (reward == "-" or logged[decision_id][1] == int(reward))
+    assert bandit.estimates() == pytest.approx(table.groupby("action")["reward"].mean().to_dict(), rel=1e-12)
+
+
+@pytest.mark.parametrize("agent", ["linucb", "neural"])
+def test_reopening_replays_only_what_came_after_the_snapshot(path, monkeypatch, agent):
+    monkeypatch.setattr(worker, "_SNAPSHOT_EVENTS", 200)
+    first = Bandit(["a", "b"], agent, path)
+    serve(first, 1111)
+    replayed, take_reward = [], Model.take_reward
+    monkeypatch.setattr(Model, "take_reward", lambda *a: (replayed.append(a[1]), take_reward(*a)))
+    assert Bandit(store=path).estimates({"hour": 3}) == first.estimates({"hour": 3})
+    assert len(replayed) < 230
+
+
+def test_a_store_opened_with_another_agent_is_rebuilt_from_its_log(path):
+    with Bandit(["a", "b"], "neural", path) as bandit:
+        for reward in range(100):
+            bandit.reward(bandit.act().id, reward)
+        means = bandit.export().groupby("action")["reward"].mean().to_dict()
+    assert Bandit(["a", "b"], MEANS, path).estimates() == pytest.approx(means)
+
+
+def test_workers_share_decisions_rewards_defaults_and_arms(path):
+    one, other = (Bandit(["a"], MEANS, path, reward_window=0.1) for _ in range(2))
+    decisions = [one.act() for _ in range(4)]
+    other.reward(decisions[0].id, 8)
+    with pytest.raises(ValueError, match="already"):
+        one.reward(decisions[0].id, 1)
+    time.sleep(0.15)
+    assert one.estimates() == other.estimates() == {"a": 2}
+    other.close()
+    one.reward(decisions[1].id, 4)
+    assert one.estimates() == other.estimates() == Bandit(store=path).estimates() == {"a": 3}
+    one.add_action("b")
+    one.retire_action("a")
+    time.sleep(worker.DELAY_SECONDS * 1.2)
+    assert other.act().action == "b" and Bandit(["a"], store=path).actions == ["b"]
+
+
+def test_an_action_dropped_from_the_list_is_no_longer_offered(path):
+    Bandit(["a", "b"], store=path).close()
+    assert Bandit(["b", "c"], store=path).actions == ["b", "c"]
+
+
+@pytest.mark.parametrize("stored", [True, False])
+def test_forked_processes_draw_independently(path, stored):
+    bandit = Bandit(range(10), "uniform", path if stored else None, seed=0)
+    bandit.act()
+    draws = in_forks(lambda _: [bandit.act()[:2] for _ in range(50)], 3) + [[bandit.act()[:2] for _ in range(50)]]
+    assert len({tuple(action for _, action in own) for own in draws}) == 4
+    assert len({decision_id for own in draws for decision_id, _ in own}) == 200
+
+
+def test_openings_with_one_seed_draw_independently(path):
+    draws = [
+        [bandit.act().action for _ in range(30)] for bandit in (Bandit(range(10), store=path, seed=0) for _ in "ab")
+    ]
+    assert draws[0] != draws[1]
+
+
+def test_threads_share_one_bandit_or_one_store(path):
+    shared = Bandit(["a", "b"], {"degree": 0, "l2": 1e-6}, path)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda seed: serve(shared if seed % 2 else Bandit(store=path), 300, seed), range(4)))
+    table = shared.export()
+    assert len(table) == table["decision_id"].nunique() == 1200
+    assert shared.estimates() == pytest.approx(table.groupby("action")["reward"].mean().to_dict(), abs=1e-5)
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+def test_with_defaults_and_clicks_only_it_beats_uniform_choice(path, workers):
+    def work(seed):
+        bandit, rng, rates = Bandit(["a", "b", "c"], store=path, seed=0), random.Random(seed), []
+        for _ in range(40_000 // workers):
+            site = rng.choice(["nyt", "wsj"])
+            decision = bandit.act({"site": site, "hour": rng.randrange(24)})
+            rates.append(RATES[site][decision.action])
+            if rng.random() < rates[-1]:
+                bandit.reward(decision.id, 1)
+        return np.mean(rates)
+
+    Bandit(["a"]).act()
+    assert np.mean(in_forks(work, workers)) > 0.015  # Uniform choice earns 0.0117, and the best policy 0.02.
+
+
+def test_files_that_are_not_a_bandits_are_refused_and_left_alone(tmp_path, path):
+    (tmp_path / "notes.txt").write_text("not a database, " * 20)
+    with closing(sqlite3.connect(tmp_path / "shop.db")) as database:
+        database.execute("CREATE TABLE orders (id)")
+    for name in ("notes.txt", "shop.db"):
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(ValueError, match=name):
+            Bandit(["a"], store=tmp_path / name)
+        assert (tmp_path / name).read_bytes() == before
+    with Bandit(["a"], store=path) as bandit, pytest.raises(ValueError, match="is the bandit's store"):
+        bandit.export(path)
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA user_version = 99")
+    with pytest.raises(ValueError, match="format 99"):
+        Bandit(["a"], store=path)
