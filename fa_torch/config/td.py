@@ -156,6 +156,12 @@ class TDConfig(TaskConfig):
     )
     greedy_episodes: Whole = key(10, "Episodes after training, without exploring or learning.", when=_CONTROL, ge=0)
     greedy_steps: Count = key(5000, "Cut a greedy episode here, if the environment has no limit.", when=_CONTROL)
+    keep_best: Count | None = key(
+        None,
+        "Try the greedy policy this many times, evenly over the run, and end with the weights that did best. "
+        "greedy_return comes from further episodes.",
+        when=_CONTROL,
+    )
 
     def defaults(self) -> dict[str, Any]:
         env, agent, neural = self.env, self.agent, self.model.name == "mlp"
@@ -200,6 +206,10 @@ class TDConfig(TaskConfig):
         idle: dict[str, str] = {}
         if self.env.name != "table":
             idle |= dict.fromkeys((f"env.{name}" for name in TableConfig.model_fields), f"env.name is {self.env.name}")
+        else:
+            idle["env.max_episode_steps"] = "a log's episodes are played whole"
+        if self.env.name in ("boyan", "baird") and self.features.name == "raw":
+            idle |= {f"features.{name}": f"{self.env.name} has its own features" for name in ("low", "high", "scale")}
         if (self.episodes is None) != (self.steps is None):
             given, other = ("episodes", "steps") if self.steps is None else ("steps", "episodes")
             idle |= dict.fromkeys([other, "env.passes"], f"{given} sets the length of the run")
@@ -223,6 +233,8 @@ class TDConfig(TaskConfig):
             raise UserError(f"episodes: {self.episodes} and steps: {self.steps} are both given. Set one to null.")
         if self.episodes is None and self.steps is None and self.env.name != "table":
             raise UserError("episodes and steps are both null. Give one of them.")
+        if self.keep_best and not self.greedy_episodes:
+            raise UserError(f"keep_best: {self.keep_best} needs greedy_episodes above 0, to judge the weights by.")
         if self.model.name == "mlp":
             self.agent.replay.check(self.steps)
 

@@ -28,6 +28,7 @@ class Form:
     """What turns a member's weights into values."""
 
     space: Space
+    basis_name: str
     basis: Basis
     sizes: Sequence[int]  # Two for a linear function.
     actions: range | None  # None for an agent that only predicts.
@@ -35,7 +36,7 @@ class Form:
     @classmethod
     def of(cls, problem: Problem) -> "Form":
         actions = problem.env.actions if problem.config.agent.controls else None
-        return cls(problem.env.space, problem.basis, problem.sizes, actions)
+        return cls(problem.env.space, problem.basis_name, problem.basis, problem.sizes, actions)
 
     def values(self, weights: Array, states: Array) -> Array:
         """(M, P) and (N, d) -> (M, N, A)."""
@@ -95,7 +96,7 @@ class Agent:
         return self._form.actions
 
     def _values(self, state: Any) -> tuple[Array, bool]:
-        states, single = read_states(self._form.space, state)
+        states, single = read_states(self._form.space, state, counted=self._form.basis_name == "tabular")
         return self._form.values(self.weights.reshape(1, -1), states)[0], single
 
 
@@ -117,7 +118,9 @@ def save(
         arrays |= {f"inputs/{place}": form.basis.inputs, f"table/{place}": form.basis.table}
         actions = form.actions and [form.actions.start, form.actions.stop]
         space = [asdict(own) for own in form.space]
-        described.append({"space": space, "basis": form.basis.kind, "sizes": form.sizes, "actions": actions})
+        described.append(
+            {"space": space, "basis": form.basis_name, "map": form.basis.kind, "sizes": form.sizes, "actions": actions}
+        )
     write_arrays(folder / "model" / "weights.safetensors", arrays, {"format": FORMAT})
     settings = [{"swept": own, "form": places[id(form)]} for own, form in zip(swept, forms, strict=True)]
     document = {"best": best, "seeds": [seeds.start, seeds.stop], "settings": settings, "forms": described}
@@ -156,7 +159,9 @@ def load(folder: Path, setting: int | Mapping[str, Any] | None = None, seed: int
     described = document["forms"][chosen["form"]]
     space = [Input(**{name: value for name, value in own.items() if value is not None}) for own in described["space"]]
     basis = Basis(
-        described["basis"], described["sizes"][0], *(arrays[f"{name}/{chosen['form']}"] for name in ("inputs", "table"))
+        described["map"], described["sizes"][0], *(arrays[f"{name}/{chosen['form']}"] for name in ("inputs", "table"))
     )
-    form = Form(space, basis, described["sizes"], described["actions"] and range(*described["actions"]))
+    form = Form(
+        space, described["basis"], basis, described["sizes"], described["actions"] and range(*described["actions"])
+    )
     return Agent(form, arrays[f"weights/{place}"][seeds.index(seed)].copy(), chosen["swept"], seed)

@@ -14,7 +14,8 @@ from fa_torch.online.exploration import highest
 
 TD, TDC, LSTD, SARSA, EXPECTED_SARSA, Q = range(6)
 ACCUMULATING, REPLACING, TRUE_ONLINE = range(3)
-TRAINING, GREEDY, FINISHED, DIVERGED, STALLED = range(5)
+# A member's phases. A trial is greedy episodes that judge whether its present weights are the best so far.
+TRAINING, TRIAL, GREEDY, FINISHED, DIVERGED, STALLED = range(6)
 WORLD, AGENT = range(2)  # A member's random streams.
 TAGS = ("return", "episode_steps", "td_error", "value_rmse")
 RETURN, LENGTH, TD_ERROR, VALUE_ERROR = range(4)
@@ -32,13 +33,15 @@ RECORD = np.dtype(
         *_fields(np.float64, "discount trace_decay"),
         *_fields(np.int64, "method trace budget width limit give_up greedy_budget greedy_limit target_every"),
         *_fields(np.bool_, "by_steps scheduled geometric measured"),
-        # Its place. fresh: it needs a new episode. paused: it waits to be measured at a point of the curves.
+        # Its place. fresh: it needs a new episode. paused: it waits to be measured, or for its trial to be judged.
         *_fields(np.bool_, "fresh paused explored"),
         *_fields(np.int64, "phase steps episodes age point point_ends action row side traced"),
         *_fields(np.float64, "lr epsilon old_value largest_reward"),
         # Sums: of this episode, of all that have ended, since the last point, and of the greedy episodes.
         *_fields(np.float64, "gain total_gain point_gain point_squares greedy_gain"),
         *_fields(np.int64, "total_age point_age point_episodes point_steps greedy_episodes greedy_cut stride"),
+        *_fields(np.int64, "trial_every next_trial"),
+        *_fields(np.float64, "best_trial training_epsilon"),
         # For the return error: the episode or step where the last tenth starts, and sums over the steps since.
         *_fields(np.int64, "late_from late_steps"),
         *_fields(np.float64, "miss_squares miss_cross reach_squares"),
@@ -110,7 +113,7 @@ def _end_point(me: Any, curves: Array) -> None:
         return
     if me.episodes == 0:  # A task without an end counts as one episode.
         me.total_gain, me.total_age = me.gain, me.age
-    me.phase, me.epsilon = GREEDY if me.greedy_budget else FINISHED, 0.0
+    me.phase, me.epsilon = TRIAL if me.trial_every else GREEDY if me.greedy_budget else FINISHED, 0.0
     me.fresh, me.gain, me.age = True, 0.0, 0
 
 
@@ -120,7 +123,9 @@ def _tally_greedy(me: Any, ended: bool) -> None:
         me.greedy_episodes += 1
         me.greedy_cut += not ended
         me.greedy_gain += me.gain
-        me.phase = FINISHED if me.greedy_episodes == me.greedy_budget else GREEDY
+        if me.greedy_episodes == me.greedy_budget:
+            me.paused = me.phase == TRIAL
+            me.phase = TRIAL if me.paused else FINISHED
         me.fresh, me.gain, me.age = True, 0.0, 0
 
 
@@ -148,7 +153,7 @@ def tally(me: Any, curves: Array, marks: Array, step: Step, value: float, later:
     me.gain += step.reward
     me.age += 1
     ended = step.terminal or step.cut or me.age == me.limit
-    if me.phase == GREEDY:
+    if me.phase != TRAINING:
         _tally_greedy(me, ended)
         return
     if me.method < SARSA and (me.steps if me.by_steps else me.episodes) >= me.late_from:
@@ -171,3 +176,6 @@ def tally(me: Any, curves: Array, marks: Array, step: Step, value: float, later:
         me.epsilon = _between(me.first_epsilon, me.final_epsilon, share / me.epsilon_fraction, me.geometric)
     if clock == me.point_ends:
         _end_point(me, curves)
+    if ended and me.trial_every and clock >= me.next_trial and me.phase == TRAINING:
+        me.next_trial = (clock // me.trial_every + 1) * me.trial_every
+        me.phase, me.training_epsilon, me.epsilon = TRIAL, me.epsilon, 0.0

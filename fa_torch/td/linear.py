@@ -12,7 +12,7 @@ from fa_torch.features.vectors import Place
 from fa_torch.td.ledger import TAGS
 from fa_torch.td.problem import Problem
 from fa_torch.td.rules import Minds, Sizes, linear_values
-from fa_torch.td.team import Entrant, Team, rows
+from fa_torch.td.team import ALL, Entrant, Team, rows
 from fa_torch.td.traces import NEGLIGIBLE
 
 
@@ -20,7 +20,7 @@ def linear_bytes(problem: Problem) -> int:
     """The memory of one member."""
     size = problem.basis.size
     second = {"tdc": size, "lstd": 3 * size * size}.get(problem.config.agent.name, 0)
-    return 8 * (3 * size * problem.n_outputs + second + 3 * spare_size(problem.basis) + len(TAGS) * 250 + 1200)
+    return 8 * (4 * size * problem.n_outputs + second + 3 * spare_size(problem.basis) + len(TAGS) * 250 + 1200)
 
 
 class LinearTeam(Team, ABC):
@@ -57,8 +57,11 @@ class LinearTeam(Team, ABC):
         per_entry = self.sizes.phi if self.problem.config.agent.name == "lstd" else 1
         return 4e-8 + 4e-10 * (self.sizes.phi * (2 + self.sizes.outputs) + entries * per_entry)
 
-    def weights(self) -> Array:
-        return self.minds.weights[:, : self._size]
+    def weights(self, members: Array | slice = ALL) -> Array:
+        return self.minds.weights[members, : self._size]
+
+    def set_weights(self, members: Array, weights: Array) -> None:
+        self.minds.weights[members, : self._size] = weights
 
     def chain_values(self, members: Array) -> Array:
         assert self._chain_features is not None

@@ -9,7 +9,7 @@ from fa_torch.arrays import Array, State
 from fa_torch.compiled.jit import kernel
 from fa_torch.features.maps import Basis
 from fa_torch.td.environments.dynamics import STATE, read_step
-from fa_torch.td.environments.players import IDLE, RESET, Players, begin_again, pack, unpack
+from fa_torch.td.environments.players import RESET, Players, begin_again, pack, unpack
 from fa_torch.td.environments.recipes import Recipe
 from fa_torch.td.ledger import FINISHED
 from fa_torch.td.linear import LinearTeam
@@ -21,17 +21,19 @@ _SHORTEST_TURN = 0.002
 
 
 @kernel
-def _orders(m: int, records: Array, mail: Array, minds: Minds, sizes: Sizes, basis: Basis) -> Iterator[int]:
+def _orders(
+    m: int, late: Array, records: Array, mail: Array, minds: Minds, sizes: Sizes, basis: Basis
+) -> Iterator[int]:
     """Yield a member's next order, and learn from the mail that answers it.
 
     A generator keeps its arguments. Passing them at every step would cost as much as the environment does.
+    Numba frees a generator's arrays only if it runs to its end, so the caller sets `late` and never breaks off.
     """
     mind, own = one_mind(minds, sizes, m), mail[m]
     x = own[STATE:]
-    while not records[m].paused and records[m].phase < FINISHED:
+    while not (late[0] or records[m].paused or records[m].phase >= FINISHED):
         yield RESET if records[m].fresh else records[m].action
         react(records[m], mind, sizes, basis, x, read_step(own))
-    yield IDLE
 
 
 class GymnasiumTeam(LinearTeam):
@@ -53,12 +55,11 @@ class GymnasiumTeam(LinearTeam):
         return self.progress()
 
     def _play(self, m: int, deadline: float) -> None:
-        obey, clock, late = self._players.each[m].obey, time.perf_counter, False
-        for order in _orders(m, self.records, self.mail, self.minds, self.sizes, self.problem.basis):
-            if late or order == IDLE:
-                break
+        obey, clock, late = self._players.each[m].obey, time.perf_counter, np.zeros(1, dtype=bool)
+        for order in _orders(m, late, self.records, self.mail, self.minds, self.sizes, self.problem.basis):
             obey(order)
-            late = clock() >= deadline
+            if clock() >= deadline:
+                late[0] = True
 
     def state(self) -> State:
         return super().state() | pack(self._players.histories())

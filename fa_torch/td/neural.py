@@ -18,7 +18,7 @@ from fa_torch.td.environments.recipes import Recipe
 from fa_torch.td.ledger import FINISHED
 from fa_torch.td.neural_steps import STATES, Batch, Books, Encoder, Memory, aim_all, respond_all, sense
 from fa_torch.td.problem import Problem
-from fa_torch.td.team import Entrant, Team
+from fa_torch.td.team import ALL, Entrant, Team
 from fa_torch.td.workers import Pool
 from fa_torch.training import codes
 from fa_torch.training.engines import make_learner
@@ -90,7 +90,8 @@ class NeuralTeam(Team):
             epsilon=np.zeros(count),
             copies=np.zeros(count, bool),
         )
-        self._tables = self.learner.tables(self._batch.x, self._batch.y, np.arange(count))
+        self._own = np.arange(count)
+        self._tables = self.learner.tables(self._batch.x, self._batch.y, self._own)
         self._off_policy = problem.config.env.name == "baird" or problem.config.env.ratio is not None
         self._method = getattr(ledger, agent.name.upper())
 
@@ -114,8 +115,8 @@ class NeuralTeam(Team):
         updates, paused, running = respond_all(self._books, values, self._encoder, self._memory, self._batch)
         if updates:
             self._update()
-        for m in self._batch.copies.nonzero()[0].tolist():
-            self._target.weights[m] = self.learner.weights[m]
+        if copying := self._batch.copies.nonzero()[0].tolist():
+            self._target.weights[copying] = self.learner.weights[copying]
         if paused:
             self.measure()
         return running
@@ -131,8 +132,11 @@ class NeuralTeam(Team):
             tables.y.copy_(torch.from_numpy(batch.y))
         learner.train(tables, batch.rows, batch.lr)
 
-    def weights(self) -> Array:
-        return self.learner.weights.cpu().numpy().copy()
+    def weights(self, members: Array | slice = ALL) -> Array:
+        return self.learner.weights[torch.from_numpy(self._own[members])].cpu().numpy()
+
+    def set_weights(self, members: Array, weights: Array) -> None:
+        self.learner.weights[torch.from_numpy(members)] = torch.from_numpy(weights).to(self.learner.device)
 
     def chain_values(self, members: Array) -> Array:
         assert self.problem.truth is not None

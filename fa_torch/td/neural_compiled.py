@@ -110,7 +110,7 @@ class FusedTeam(NeuralTeam):
         def play(members: Array, ticks: int) -> None:
             scratch = torch.empty(room, dtype=learner.store.dtype).numpy()  # Aligned.
             scratch[:-CHUNK], scratch[-CHUNK:] = 0, 1
-            nets = Nets(*shared, learner.steps.numpy(), np.arange(count), np.zeros((count, 2)), scratch)
+            nets = Nets(*shared, learner.steps.numpy(), self._own, np.zeros((count, 2)), scratch)
             encoder = self._encoder._replace(phi=self._encoder.phi.copy(), spare=self._encoder.spare.copy())
             _play(
                 members,

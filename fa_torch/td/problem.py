@@ -10,7 +10,7 @@ from fa_torch.arrays import Array
 from fa_torch.config.td import TDConfig
 from fa_torch.errors import UserError
 from fa_torch.features.bases import chosen_name, listed, make_basis, with_bounds
-from fa_torch.features.maps import GRID, LISTED, RAW, Basis, features
+from fa_torch.features.maps import GRID, RAW, Basis, features
 from fa_torch.features.space import Space
 from fa_torch.td.environments.description import Environment, Truth
 from fa_torch.td.environments.dynamics import World
@@ -43,8 +43,12 @@ class Problem:
         return with_bounds(self.env.space, self.config.features)
 
     @cached_property
+    def basis_name(self) -> str:
+        return chosen_name(self.config.features, self.space)
+
+    @cached_property
     def basis(self) -> Basis:
-        if self.env.features is not None and chosen_name(self.config.features, self.space) == "raw":
+        if self.env.features is not None and self.basis_name == "raw":
             return listed(self.env.features)
         basis = make_basis(self.config.features, self.space, constant=not self.neural)
         if self.truth is not None and basis.kind not in (GRID, RAW):  # Few states: compute each one's features once.
@@ -62,8 +66,7 @@ class Problem:
 
     @property
     def first_weights(self) -> Array | float:
-        own = self.env.weights is not None and self.config.features.name == "raw" and self.basis.kind == LISTED
-        return self.env.weights if own and self.env.weights is not None else 0.0
+        return self.env.weights if self.env.weights is not None and self.basis_name == "raw" else 0.0
 
     @property
     def by_steps(self) -> bool:

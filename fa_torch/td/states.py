@@ -54,8 +54,8 @@ def _as_rows(space: Space, state: Any) -> tuple[Array, bool]:
     return numbers.reshape(-1, d), False
 
 
-def read_states(space: Space, state: Any) -> tuple[Array, bool]:
-    """(N, d), and whether a single state was given."""
+def read_states(space: Space, state: Any, counted: bool) -> tuple[Array, bool]:
+    """(N, d), and whether a single state was given. counted: even a logged number must be one of a table's."""
     try:
         states, single = _as_rows(space, state)
     except UserError:
@@ -65,7 +65,7 @@ def read_states(space: Space, state: Any) -> tuple[Array, bool]:
     if not np.isfinite(states).all():
         raise UserError("A state holds a missing or infinite number.")
     for own, column in zip(space, states.T, strict=True):
-        if own.whole and not own.moments:
+        if own.whole and (counted or not own.moments):
             wrong = column[(column < own.low) | (column > own.high) | (column % 1 != 0)]
             if len(wrong):
                 raise UserError(f"{own.name}: {wrong[0]:g} should be a whole number from {own.low:g} to {own.high:g}.")

@@ -13,7 +13,6 @@ from fa_torch.config.study import Study
 from fa_torch.config.td import CHAINS, EnvConfig, TDConfig
 from fa_torch.devices import choose_device, require_memory
 from fa_torch.errors import UserError
-from fa_torch.features.bases import chosen_name
 from fa_torch.models.networks import check_sizes
 from fa_torch.study.curves import write_parquet
 from fa_torch.study.exhibits import number
@@ -80,7 +79,7 @@ class TDTask(Task[TDConfig]):
         require_memory(3 * kept, "Keeping all members' weights and curves", "Use fewer seeds, settings or features.")
         self.step_name = "step" if distinct[0].by_steps else "episode"
         if not any(problem.config.agent.controls for problem in distinct):
-            self.plotted = ("value_rmse", "td_error")
+            self.plotted = ("value_rmse", "td_error", "return", "episode_steps")
         self.fingerprint = "".join(dict.fromkeys(problem.env.fingerprint for problem in distinct))
         self.notes = list(dict.fromkeys(note for problem in distinct for note in problem.env.notes))
         self.notes += self._choices()
@@ -107,8 +106,7 @@ class TDTask(Task[TDConfig]):
         bases: dict[str, None] = {}
         sizes: dict[str, None] = {}
         for setting, problem in zip(self.settings, self.problems, strict=True):
-            config = setting.config
-            name = chosen_name(config.features, problem.space)
+            config, name = setting.config, problem.basis_name
             if config.features.name == "auto":
                 unbounded = config.env.name == "gymnasium" and not all(own.bounded for own in problem.space)
                 bases[name + (" (with features.low and features.high, other bases can be used)" * unbounded)] = None

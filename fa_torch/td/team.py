@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,13 @@ from fa_torch.compiled.streams import stream_keys
 from fa_torch.config.td import TDConfig
 from fa_torch.td import ledger
 from fa_torch.td.environments.dynamics import STATE
-from fa_torch.td.ledger import DIVERGED, FINISHED, RECORD, STALLED, TAGS, TD_ERROR, TRAINING, VALUE_ERROR
+from fa_torch.td.ledger import DIVERGED, FINISHED, GREEDY, RECORD, STALLED, TAGS, TD_ERROR, TRAINING, TRIAL, VALUE_ERROR
 from fa_torch.td.problem import Problem
 
 _MARKS = 1024  # With more episodes than this in a run of steps, the last tenth starts at a rounded episode.
-_VALUE_BLOW_UP = 100.0  # Ending with a value error this many times the first is divergence, though it is finite.
+_VALUE_BLOW_UP = 20.0  # A final value error this many times any true value or first weight is divergence.
 _LINE = 128  # Bytes. Two threads that write within one cache line slow each other.
+ALL = slice(None)
 
 
 class Entrant(NamedTuple):
@@ -37,6 +39,7 @@ def _last_tenth_from(episodes: Any) -> Any:
 def _record(problem: Problem, config: TDConfig) -> Array:
     agent, limit = config.agent, problem.limit
     lr = agent.lr or (0.0 if agent.name == "lstd" else 1e-3 if problem.neural else problem.default_lr)
+    trial_every = -(-problem.budget // config.keep_best) if config.keep_best else 0
     settings = {
         "method": getattr(ledger, agent.name.upper()),
         "trace": getattr(ledger, agent.trace.upper()),
@@ -62,6 +65,9 @@ def _record(problem: Problem, config: TDConfig) -> Array:
         "give_up": 0 if limit or problem.by_steps or config.env.name == "table" else config.give_up_steps,
         "greedy_budget": config.greedy_episodes if agent.controls else 0,
         "greedy_limit": limit or config.greedy_steps,
+        "trial_every": trial_every,
+        "next_trial": trial_every,
+        "best_trial": -np.inf,
         "stride": 1 if problem.by_steps else max(1, _last_tenth_from(problem.budget)),
         "late_from": _last_tenth_from(problem.budget),
         "largest_reward": 1.0,
@@ -93,8 +99,11 @@ class Team(ABC):
         """Work for about this long, and return `progress`."""
 
     @abstractmethod
-    def weights(self) -> Array:
-        """(M, P)"""
+    def weights(self, members: Array | slice = ALL) -> Array:
+        """(len(members), P)"""
+
+    @abstractmethod
+    def set_weights(self, members: Array, weights: Array) -> None: ...
 
     @abstractmethod
     def chain_values(self, members: Array) -> Array:
@@ -113,18 +122,37 @@ class Team(ABC):
         return min(float(shares.mean()), 0.999) if len(self.running()) else 1.0
 
     def measure(self) -> None:
-        """Find the value errors of the members that have just reached a point of the curves."""
+        """Serve the members that have paused: find their value errors, or judge their trials."""
         records, truth = self.records, self.problem.truth
         members = np.flatnonzero(records["paused"])
         records["paused"] = False
+        if len(tried := members[records["phase"][members] == TRIAL]):
+            self._judge(tried)
         if truth is not None and len(members):
             with np.errstate(over="ignore", invalid="ignore"):
                 squares = np.square(self.chain_values(members) - truth.values) * truth.weights
                 self.curves[members, VALUE_ERROR, records["point"][members] - 1] = np.sqrt(squares.sum(axis=1))
 
+    @cached_property
+    def _best(self) -> Array:
+        """The weights that did best in a trial."""
+        return self.weights()[:, : None if self.records["trial_every"].any() else 0].copy()
+
+    def _judge(self, members: Array) -> None:
+        """Keep weights that did no worse than any before. After the last trial, go back to the kept ones."""
+        records = self.records
+        better = members[records["greedy_gain"][members] >= records["best_trial"][members]]
+        self._best[better], records["best_trial"][better] = self.weights(better), records["greedy_gain"][better]
+        for name in ("greedy_gain", "greedy_episodes", "greedy_cut"):
+            records[name][members] = 0
+        last = records["point"][members] == len(self.problem.points)
+        self.set_weights(members[last], self._best[members[last]])
+        records["phase"][members] = np.where(last, GREEDY, TRAINING)
+        records["epsilon"][members] = np.where(last, 0.0, records["training_epsilon"][members])
+
     def final_curves(self) -> Array:
         """(M, tags, T), at the points that every member still training has reached."""
-        training = self.records["phase"] == TRAINING
+        training = self.records["phase"] < GREEDY
         return self.curves[:, :, : self.records["point"][training].min(initial=self.curves.shape[2])]
 
     def _scores(self) -> State:
@@ -153,7 +181,7 @@ class Team(ABC):
             scores = self._scores()
         diverged = (records["phase"] >= DIVERGED) | ~np.isfinite(weights).all(axis=1)
         if truth is not None:
-            scale = max(1.0, np.abs(truth.values).max(), np.abs(self.problem.first_weights).max() / 2)
+            scale = max(1.0, np.abs(truth.values).max(), np.abs(self.problem.first_weights).max())
             diverged |= ~(scores["value_rmse"] < _VALUE_BLOW_UP * scale)
         counts = {name: records[name].copy() for name in ("steps", "episodes", "greedy_cut")}
         return scores | counts | {"diverged": diverged, "stalled": records["phase"] == STALLED, "weights": weights}
@@ -161,7 +189,7 @@ class Team(ABC):
     def arrays(self) -> State:
         """Everything that changes as it learns."""
         own = {name: getattr(self, name) for name in ("streams", "mail", "curves", "marks")}
-        return own | {"records": self.records.view(np.uint8)}
+        return own | {"records": self.records.view(np.uint8), "best": self._best}
 
     def state(self) -> State:
         return self.arrays()

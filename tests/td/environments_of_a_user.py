@@ -66,6 +66,13 @@ class Counter(Treadmill):
         return 0, self.pay - 1, True, False, {}
 
 
+class Peak(Counter):
+    """Its k-th episode pays -|k - 12|."""
+
+    def step(self, action):
+        return 0, -abs(super().step(action)[1] - 12), True, False, {}
+
+
 class Clockwork(Treadmill):
     """It ignores its seed, so no episode can be repeated."""
 

@@ -35,6 +35,12 @@ def test_whatever_follows_a_terminal_row_is_ignored(train, log, after, flags):
     assert_allclose(fa_torch.load(train(env=env, agent=LSTD)).weights, [4, 3], atol=1e-4)
 
 
+def test_a_table_of_values_refuses_a_state_beyond_its_log(train, log):
+    agent = fa_torch.load(train(env={"path": log("s,next_s,reward,terminal\n1,2,0,0\n2,3,1,1\n")}))
+    with pytest.raises(ValueError, match="from 1 to 2"):
+        agent.value(7)
+
+
 @pytest.mark.parametrize("agent", [{"name": "td"}, {"name": "lstd"}])
 def test_the_units_of_a_column_do_not_change_the_values(train, agent):
     rng = np.random.default_rng(0)

@@ -84,7 +84,11 @@ def test_control_replays_against_a_target_network(train, own, engine, keys):
 
 
 STUDIES = {
-    "dqn": {"env": "cart_pole", "agent": {"double": True, "target_every": 9, "replay": {"start": 8, "batch_size": 8}}},
+    "dqn": {
+        "env": "cart_pole",
+        "keep_best": 3,
+        "agent": {"double": True, "target_every": 9, "replay": {"start": 8, "batch_size": 8}},
+    },
     "sarsa": {"env": "mountain_car", "features": "tiles", "agent": {"name": "sarsa", "replay": {"batch_size": 1}}},
     "td": {"env": "baird", "agent": {"replay": {"start": 8, "batch_size": 8, "every": 2}}},
 }

@@ -1,13 +1,17 @@
 """Results depend on a member's seed and settings, and on nothing else."""
 
 import pandas as pd
+import psutil
 import pytest
 import torch
 from numpy.testing import assert_array_equal
 
+from fa_torch.api import make_task
+from fa_torch.config.study import read_study
+
 NETWORK = {"model": {"name": "mlp", "hidden": [8]}, "agent.replay": {"start": 8, "batch_size": 8, "size": 50}}
 CAR = {"env": {"name": "mountain_car", "max_episode_steps": 150}, "episodes": 4, "greedy_episodes": 2}
-POLE = {"env": {"id": "CartPole-v1"}, "episodes": 8, "greedy_episodes": 2}
+POLE = {"env": {"id": "CartPole-v1"}, "episodes": 8, "greedy_episodes": 2, "keep_best": 4}
 LOG = pd.DataFrame(
     {"x": [0, 1, 2, 1, 3, 0], "next_x": [1, 2, 3, 3, 2, 0], "reward": range(6), "terminal": [0, 1, 0] * 2}
 )
@@ -17,7 +21,7 @@ STUDIES = {
     "tdc": {"env": "baird", "agent": "tdc", "steps": 300},
     "lstd": {"env": "boyan", "agent": "lstd", "episodes": 60},
     "log": {"env": {"name": "table", "passes": 40}, "agent": {"trace_decay": 0.5}},
-    "dqn": {**CAR, **NETWORK, "agent.target_every": 7},
+    "dqn": {**POLE, **NETWORK, "env": "cart_pole", "agent.target_every": 7},
     "neural td": {**NETWORK, "steps": 200},
     "gymnasium": {**POLE, "agent": {"trace_decay": 0.5}},
     "gymnasium lstd": {"env": {"id": "FrozenLake-v1"}, "agent": "lstd", "steps": 200},
@@ -75,9 +79,6 @@ def test_an_episode_that_cannot_be_repeated_starts_afresh(finish, own):
 
 @pytest.mark.parametrize("name", ["sparse traces", "dqn"])
 def test_the_state_is_no_larger_after_ten_times_the_steps(name):
-    from fa_torch.api import make_task
-    from fa_torch.config.study import read_study
-
     sizes = []
     for steps in (5000, 50_000):
         stack = make_task(read_study({"task": "td", **STUDIES[name], "episodes": None, "steps": steps})).build([0])
@@ -86,3 +87,28 @@ def test_the_state_is_no_larger_after_ten_times_the_steps(name):
             stack.advance()
         sizes.append(sum(array.nbytes for array in stack.state().values()))
     assert sizes[0] == sizes[1]
+
+
+def test_turns_in_a_gymnasium_environment_leave_no_memory_behind():
+    stack = make_task(read_study({"task": "td", "env": {"id": "MountainCar-v0"}, "steps": 10**8})).build([0])
+    stack.seconds, used = 1e-9, []
+    for turns in (1000, 10_000):
+        for _ in range(turns):
+            stack.advance()
+        used.append(psutil.Process().memory_info().rss)
+    assert used[1] - used[0] < 2e6
+
+
+def test_a_run_resumes_with_fewer_cores(threads):
+    config = {"task": "td", **STUDIES["gymnasium"], "seeds": 3}
+    threads(2)
+    first = make_task(read_study(config)).build([0, 1, 2])
+    first.seconds = 1e-4
+    first.advance()
+    threads(1)
+    second = make_task(read_study(config)).build([0, 1, 2])
+    second.restore(first.state())
+    for stack in (first, second):
+        while stack.progress < 1:
+            stack.advance()
+    assert_same(second.outcome(), first.outcome())

@@ -36,6 +36,13 @@ def test_exploration_follows_its_schedule_and_greedy_episodes_have_none(train, o
     assert len(strays) > 40_050 and not strays[40_000:].any()
 
 
+def test_keep_best_ends_with_the_weights_of_the_best_trial(train, own):
+    run = train(env={"factory": own("Peak")}, agent={"lr": 1}, episodes=20, keep_best=4, greedy_episodes=1)
+    # Episodes 6, 12, 18 and 24 are trials, and 25 gives greedy_return. With α = 1 the value is the last reward.
+    assert (fa_torch.load(run).value(0), run.results.greedy_return[0]) == (-1, -13)
+    assert run.results["return"][0] == np.mean([-abs(k - 12) for k in range(1, 24) if k % 6])
+
+
 def test_the_default_step_size_is_a_tenth_over_the_squared_norm(train):
     default, given = (train(env="mountain_car", agent={"lr": lr}, episodes=2) for lr in (None, 0.1 / 8))
     pd.testing.assert_frame_equal(default.members, given.members)
@@ -119,6 +126,7 @@ def test_a_loaded_agent_drives_gymnasiums_car_up_the_hill(train):
     [
         ({"episodes": 5, "steps": 5}, "both given"),
         ({"env": "baird", "episodes": 5}, "never end"),
+        ({"env": "cart_pole", "keep_best": 2, "greedy_episodes": 0}, "needs greedy_episodes"),
         ({"agent": "sarsa"}, "offers no choice"),
         ({"env": "gymnasium"}, "env.id"),
         ({"env": "table"}, "env.path"),
@@ -133,7 +141,7 @@ def test_a_loaded_agent_drives_gymnasiums_car_up_the_hill(train):
         ({"env": "cart_pole", "agent": "lstd"}, "at most 5,000 features"),
         ({"env": "cart_pole", "features": {"tiles": 10**9}}, "features.tiles: 1000000000"),
         ({"env": "cart_pole", "features": {"name": "fourier", "order": 999}}, "features.order: 999"),
-        ({"env": "cart_pole", "features": {"tiles": 30}, "seeds": 10**6}, "GB"),
+        ({"env": "cart_pole", "features": {"tiles": 30}, "seeds": 10**5}, "GB"),
         ({"env": "cart_pole", "model": {"name": "mlp", "hidden": [10**6, 10**6]}}, "model.hidden"),
         ({"env": "mountain_car", "features": {"low": [0, 0, 0]}}, "a state has 2"),
         ({"env": "mountain_car", "features": {"low": 1}}, "should be below"),

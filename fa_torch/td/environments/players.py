@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from functools import partial
 from math import isfinite
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Player:
         self._first_seed = int(seed_sequence(seed, "episodes").generate_state(1)[0])
         self._first_action = int(self.env.action_space.start)
         self._x = mail[STATE:]
-        self._mail: Any = mail.data  # Quicker than NumPy for single numbers.
+        self._mail = cast(Any, mail.data)  # Quicker than NumPy for single numbers.
         self._mail[RATIO] = 1.0
         self._plain = self.env.observation_space.shape in ((), self._x.shape)
         self.resets = 0
