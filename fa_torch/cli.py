@@ -127,6 +127,26 @@ def status(run: RunFolder) -> None:
     print(status(run))
 
 
+@app.command()
+def examples(folder: Annotated[Path, typer.Argument(help="A new folder.")] = Path("configs")) -> None:
+    """Copy the example configs to a folder."""
+    if folder.exists():
+        raise UserError(f"{folder} already exists. Name a new folder.")
+    source = Path(__file__).with_name("examples")
+    for path in (*source.rglob("*.yaml"), *source.rglob("*.py")):  # Not copytree: an install may be read-only.
+        (copy := folder / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+    print(f"Try: {_beside_python('fa-torch')} train {shlex.quote(str(folder / 'wdbc_mlp.yaml'))}")
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of configs, for an editor."""
+    from fa_torch.config.reference import json_schema
+
+    print(json_schema(), end="")
+
+
 def main() -> None:
     try:
         app(prog_name="fa-torch")

@@ -52,11 +52,11 @@ def _as_whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value  # 1e5 rounds.
 
 
-Name = Annotated[str, BeforeValidator(_as_text)]
-Names = Annotated[list[Name], BeforeValidator(_as_list)]
+Name = Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | float | bool)]
+Names = Annotated[list[Name], BeforeValidator(_as_list, json_schema_input_type=list[Name] | Name)]
 Whole = Annotated[int, BeforeValidator(_as_whole)]
 Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_as_whole)]
-Counts = Annotated[list[Count], BeforeValidator(_as_list)]
+Counts = Annotated[list[Count], BeforeValidator(_as_list, json_schema_input_type=list[Count] | Count)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -120,7 +120,7 @@ class TaskConfig(Section):
         *("cluster", "precision", "parallel"),
     )
 
-    task: str
+    task: str = key(REQUIRED, "regression, classification, bandit, offpolicy or td.")
     seed: Whole = key(0, "First seed. Splits depend on it alone.", ge=0, lt=2**62)
     seeds: Count = key(1, "How many seeds each setting trains: seed, seed + 1, ...", le=limits.MEMBERS)
     device: Literal["auto", "cpu", "cuda"] = key("auto", "Where to compute. auto weighs the size of the work.")

@@ -85,7 +85,16 @@ def _plot(axes: Axes, plot: Plot) -> None:
         axes.set_ylim(*plot.y_limits)
     labelled = [(line, label) for line, label in lines if label not in ("", "default")]
     if labelled:
-        axes.legend(*zip(*labelled, strict=True), framealpha=0.7, edgecolor="none")
+        longest = max(len(label) for _, label in labelled)
+        below: dict[str, Any] = {
+            "loc": "upper center",
+            "bbox_to_anchor": (0.5, -0.17),
+            "ncols": max(1, 84 // (longest + 6)),
+        }
+        crowded = len(labelled) > 5 or longest > 35
+        axes.legend(*zip(*labelled, strict=True), framealpha=0.7, edgecolor="none", **(below if crowded else {}))
+        if crowded:
+            axes.figure.figure.set_figheight(4 + 0.16 * -(-len(labelled) // below["ncols"]))
 
 
 def draw(exhibit: Plot | Bars) -> bytes:

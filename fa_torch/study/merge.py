@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-import fa_torch
+from fa_torch import __version__
 from fa_torch.config import text
 from fa_torch.errors import UserError
 from fa_torch.study import curves as regroup
@@ -62,7 +62,7 @@ def merge(
         metrics |= dict(zip((name, f"{name}_low", f"{name}_high"), found, strict=True))
     metrics = {name: value for name, value in (metrics | conclusion.metrics).items() if value == value}
     trained_on = sorted({stack.device for stack in finished})
-    versions = {"fa_torch": fa_torch.__version__, "torch": str(torch.__version__), "numpy": np.__version__}
+    versions = {"fa_torch": __version__, "torch": str(torch.__version__), "numpy": np.__version__}
     summary = {
         "format": FORMAT,
         "task": task.config.task,

@@ -93,7 +93,9 @@ def test_a_real_tensorboard_serves_curves_hparams_and_figures(configs, tmp_path)
         port = probe.getsockname()[1]
 
     def get(path, body=None):
-        request = Request(f"http://127.0.0.1:{port}/data/{path}", body and json.dumps(body).encode())
+        request = Request(
+            f"http://127.0.0.1:{port}/data/{path}", body and json.dumps(body).encode(), {"Content-Type": "text/plain"}
+        )
         return json.load(build_opener(ProxyHandler({})).open(request, timeout=10))
 
     command = [
