@@ -42,9 +42,13 @@ def or_if_sparse(sparse: Callable[..., Any]) -> Callable[[F], F]:
 
 
 def _sparse_inner(phi: Array, w: Array) -> float:
-    total = 0.0
-    for k in range(len(phi)):
+    total, k = 0.0, 0
+    while k + 4 <= len(phi):  # A plain loop becomes gather instructions, which are slower for so few places.
+        total += (w[phi[k]] + w[phi[k + 1]]) + (w[phi[k + 2]] + w[phi[k + 3]])
+        k += 4
+    while k < len(phi):
         total += w[phi[k]]
+        k += 1
     return total
 
 

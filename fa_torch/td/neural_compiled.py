@@ -6,33 +6,17 @@ Each member takes many steps before the next begins, so its networks stay in the
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from fa_torch.arrays import Array
 from fa_torch.compiled.jit import kernel, part
+from fa_torch.online.fused import Nets, run_member
 from fa_torch.td.environments.dynamics import STATE, World, post
 from fa_torch.td.ledger import FINISHED
 from fa_torch.td.neural import NeuralTeam
 from fa_torch.td.neural_steps import Batch, Books, Encoder, Memory, aim, respond, write_features
 from fa_torch.td.rounds import play_rounds
-from fa_torch.training.explicit import layer_table
-from fa_torch.training.kernel import CHUNK, PREDICT, TRAIN, run
+from fa_torch.training.kernel import PREDICT, TRAIN
 from fa_torch.training.layout import Network
-
-
-class Nets(NamedTuple):
-    """What the Trainer's kernel needs, besides weights and rows."""
-
-    layers: Array
-    loss: int
-    chosen: bool
-    adam: bool
-    hyper: Array
-    penalised: Array
-    steps: Array
-    own: Array  # (M,): each member reads its own table.
-    totals: Array
-    scratch: Array
 
 
 class Outputs(NamedTuple):
@@ -75,11 +59,8 @@ def _play(
                 if trains:
                     aim(m, me.method, memory.steps, batch, outputs.later, outputs.choosing, outputs.now)
                 if len(result):
-                    run(
-                        m, m + 1, TRAIN if trains else PREDICT, nets.layers, nets.loss, nets.chosen, nets.adam,
-                        nets.hyper, nets.penalised, weights, nets.steps, x, batch.y, nets.own, rows, batch.lr,
-                        nets.totals, result.reshape(len(result), -1), nets.scratch,
-                    )  # fmt: skip
+                    mode, flat = TRAIN if trains else PREDICT, result.reshape(len(result), -1)
+                    run_member(nets, m, mode, weights, x, batch.y, rows, batch.lr, flat)
                 if place == 0 and not respond(m, books, result[m, 0], encoder, memory, batch):
                     break
             if batch.copies[m]:
@@ -92,39 +73,16 @@ class FusedTeam(NeuralTeam):
     def advance(self, seconds: float) -> float:
         world, learner, agent = self.problem.env.source, self.learner, self.problem.config.agent
         assert isinstance(world, World)
-        network, rule, count = Network(self.problem.sizes), learner.rule, len(self.records)
-        shared = (
-            layer_table(network),
-            rule.loss,
-            rule.chosen,
-            rule.adam,
-            rule.hyper,
-            network.layout.penalised.astype(learner.real),
-        )
-        room = 2 * network.layout.size + CHUNK * (2 * max(network.sizes[1:]) + sum(network.sizes) + 1)
+        network, count = Network(self.problem.sizes), len(self.records)
         size = agent.replay.batch_size
         shapes = (count, 1), (count, size), (count * agent.double, size), (count * self._off_policy, size)
         outputs = Outputs(*(np.zeros((*shape, network.sizes[-1]), learner.real) for shape in shapes))
-        stores = learner.store.numpy(), self._target.store.numpy()
+        arrays = learner.store.numpy(), self._target.store.numpy(), self._inputs
 
         def play(members: Array, ticks: int) -> None:
-            scratch = torch.empty(room, dtype=learner.store.dtype).numpy()  # Aligned.
-            scratch[:-CHUNK], scratch[-CHUNK:] = 0, 1
-            nets = Nets(*shared, learner.steps.numpy(), self._own, np.zeros((count, 2)), scratch)
+            nets = Nets.of(learner, network)
             encoder = self._encoder._replace(phi=self._encoder.phi.copy(), spare=self._encoder.spare.copy())
-            _play(
-                members,
-                ticks,
-                world,
-                self._books,
-                encoder,
-                self._memory,
-                self._batch,
-                nets,
-                *stores,
-                self._inputs,
-                outputs,
-            )
+            _play(members, ticks, world, self._books, encoder, self._memory, self._batch, nets, *arrays, outputs)
 
         step_seconds = (
             1e-6 + (1 + 1.5 * size / agent.replay.every) * network.row_seconds() + learner.step_seconds / count

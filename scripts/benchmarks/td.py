@@ -70,7 +70,7 @@ def gymnasium_rate(name, features, steps):
     seeds = 4 * CORES
     config = {**SARSA, "env": {"id": name}, "features": features, "agent": "sarsa", "seeds": seeds, "steps": steps}
     ours, summary = warm_study(config, repeats=1)
-    show(f"fa_torch, {name}", ours, f"final return {summary['best']['metrics']['final_return']:.0f}")
+    show(f"fa_torch, {name}", ours, f"final return {summary['best']['metrics']['final_return']:.3g}")
     seconds, _ = peers.on_every_core(peers.bare_steps, name, steps * seeds // CORES)
     show("the environment alone", seconds, f"our rate is {seconds / ours:.0%} of its (target 70%)")
 
@@ -82,5 +82,18 @@ def gymnasium():
     gymnasium_rate("CartPole-v1", {"name": "tiles", "low": [-most for most in bounds], "high": bounds}, 400_000)
 
 
+def short_episodes():
+    """the same with tabular SARSA on FrozenLake, whose short episodes each need a seeded reset"""
+    gymnasium_rate("FrozenLake-v1", "tabular", 300_000)
+
+
 if __name__ == "__main__":
-    main({"sarsa": sarsa, "dqn_one": dqn_one, "dqn_many": dqn_many, "gymnasium": gymnasium})
+    main(
+        {
+            "sarsa": sarsa,
+            "dqn_one": dqn_one,
+            "dqn_many": dqn_many,
+            "gymnasium": gymnasium,
+            "short_episodes": short_episodes,
+        }
+    )
