@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
-import numba
 import numpy as np
 
 from fa_torch.arrays import Array, State
@@ -26,11 +25,6 @@ class Problem:
     n_contexts: int = 0  # nor how many distinct contexts there are.
     device: Any = "cpu"
     precision: str = "float32"
-
-
-def bound(function: Any, *example: Any) -> Any:
-    """A kernel's compiled code for arguments of exactly the example's types, which saves telling them on each call."""
-    return function.compile(tuple(map(numba.typeof, example)))
 
 
 def shape(config: AgentConfig) -> tuple[Any, ...]:

@@ -11,7 +11,8 @@ import numpy as np
 from fa_torch import limits
 from fa_torch.arrays import Array
 from fa_torch.bandits import ridge
-from fa_torch.bandits.agent import Agent, Problem, bound, shared_places
+from fa_torch.bandits.agent import Agent, Problem, shared_places
+from fa_torch.bandits.calls import bound
 from fa_torch.bandits.inputs import Input, Vector
 from fa_torch.config.bandit import AgentConfig
 from fa_torch.errors import UserError

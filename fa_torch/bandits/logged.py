@@ -103,7 +103,7 @@ def read_actions(table: Table, column: str, key: str, arms: list[str]) -> Array:
 
 def _read_numbers(table: Table, column: str, key: str) -> Array:
     table.require(column, key)
-    words, places = _spellings(table, column) if key == "data.reward" else ([], np.empty(0))
+    words, places = _spellings(table, column) if key == "data.reward" else ([], np.empty(0, np.int64))
     if words and {word.lower() for word in words} <= {"true", "false"}:
         return np.array([word.lower() == "true" for word in words], dtype=np.float64)[places]
     found = table.columns([column], {column: "number"})

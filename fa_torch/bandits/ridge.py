@@ -14,6 +14,7 @@ import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.bandits import scaling
+from fa_torch.bandits.calls import brief
 from fa_torch.bandits.exploration import CHANCE, FORGETTING, MEAN, OWN, WIDTH, choose, spread_of
 from fa_torch.bandits.scaling import CENTRE, SQUARES, SUM, VARIANCE
 from fa_torch.compiled.jit import kernel, part
@@ -169,13 +170,13 @@ def solve(model: Any) -> None:
         _solve(model, m)
 
 
-@kernel
+@brief
 def decide(model: Any, m: int, samples: int, x: Array, offered: Array) -> tuple[int, float]:
     place = _decide(model, m, samples, x, offered)
     return place, model[-2][m, CHANCE, place]
 
 
-@kernel
+@brief
 def learn(model: Any, m: int, x: Array, arm: int, reward: float, replaced: float, clock: int) -> None:
     _learn(model, m, x, arm, reward, replaced, clock)
 

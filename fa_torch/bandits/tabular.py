@@ -13,6 +13,7 @@ import xxhash
 from fa_torch import limits
 from fa_torch.arrays import Array, State
 from fa_torch.bandits.agent import Agent, Problem
+from fa_torch.bandits.calls import brief
 from fa_torch.bandits.exploration import CHANCE, FORGETTING, MEAN, OWN, WIDTH, choose
 from fa_torch.bandits.inputs import Vector
 from fa_torch.compiled.jit import kernel, part
@@ -92,13 +93,13 @@ def _learn(model: Any, m: int, x: Array, arm: int, reward: float, replaced: floa
         sums[m, row, arm] += weight * (reward - replaced)
 
 
-@kernel
+@brief
 def _decide_one(model: Any, m: int, x: Array, offered: Array) -> tuple[int, float]:
     place = _decide(model, m, x, offered)
     return place, model[-2][m, CHANCE, place]
 
 
-@kernel
+@brief
 def _learn_one(model: Any, m: int, x: Array, arm: int, reward: float, replaced: float, clock: int) -> None:
     _learn(model, m, x, arm, reward, replaced, clock)
 

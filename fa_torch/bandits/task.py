@@ -16,8 +16,9 @@ from fa_torch.config.bandit import BanditConfig
 from fa_torch.config.study import Study
 from fa_torch.devices import choose_device, require_memory
 from fa_torch.study import curves
-from fa_torch.study.exhibits import number
+from fa_torch.study.exhibits import Exhibit, number
 from fa_torch.study.intervals import estimates
+from fa_torch.study.overview import learning_curves
 from fa_torch.study.results import rank
 from fa_torch.study.task import Conclusion, Findings, Finished, Member, Scores, Stack, Task
 
@@ -101,7 +102,13 @@ class BanditTask(Task[BanditConfig]):
         found = self._environments[best]
         SavedAgent(agent, found.inputs, found.arms, config.rounds, state).write(findings.folder)
         curves.write_parquet(self, findings.finished, findings.folder / "curves.parquet")
-        return Conclusion(self._headline(findings), ["regret", "reward"])
+        # A logarithmic axis hides whether regret levels off, so such a plot is repeated with a linear one.
+        plots = learning_curves(self, curves.by_setting(self, findings.finished), rank(self, findings.scores))
+        changes = {"name": "regret", "title": "Regret on a linear axis", "log_y": False}
+        linear: list[Exhibit] = [
+            plot.model_copy(update=changes) for plot in plots if plot.y_label == "regret" and plot.log_y
+        ]
+        return Conclusion(self._headline(findings), ["regret", "reward"], exhibits=linear)
 
     def _headline(self, findings: Findings) -> list[str]:
         best, scores = self.settings[findings.best], findings.scores

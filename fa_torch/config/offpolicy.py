@@ -58,7 +58,8 @@ class OffPolicyConfig(TaskConfig):
     model: RewardModelConfig = section(RewardModelConfig, "The ridge regression of each action's reward.")
 
     def defaults(self) -> dict[str, Any]:
-        return {"policy.name": name for name, needed in _NEEDS.items() if getattr(self.policy, needed) is not None}
+        implied = [name for name, needed in _NEEDS.items() if getattr(self.policy, needed) is not None]
+        return {"policy.name": implied[0]} if implied else {}
 
     def unused(self) -> dict[str, str]:
         idle = {"seeds": "the intervals come from the log's rows"}

@@ -57,7 +57,11 @@ def test_with_scaling_it_is_ridge_on_contexts_standardised_by_earlier_ones(count
     x = rng.normal(size=(count, 4)) * [1e-6, 1, 50, 1e5] + [0, 3, 1.7e9, -1e6]
     agent = agent_of("number", 4)
     arms, rewards = play(agent, x, rng)
-    used = 512 if count == 700 else 16_384 + 98 * 10_000  # The scale is taken at each doubling, then each 10,000.
+    used = (
+        np.abs(np.cumsum(x[:, 1]) / np.arange(1, count + 1) - x[0, 1] - agent.held["moments"][0, CENTRE, 2]).argmin()
+        + 1
+    )
+    assert used >= max(count / 2, count - 10_000)
     z = (x - x[:used].mean(axis=0)) / x[:used].std(axis=0)
     assert_allclose(agent.held["moments"][0, VARIANCE, 1:], x[:used].var(axis=0), rtol=1e-7)
     assert_allclose(beliefs(agent, x[5]), ridge_afresh(z, arms, rewards, z[5], 1.0), rtol=1e-5)

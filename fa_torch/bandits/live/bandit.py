@@ -97,7 +97,7 @@ class Bandit:
             return tuple.__new__(Decision, (decision_id, offer.names[place], propensity))
 
     def reward(self, decision_id: str, reward: float) -> None:
-        """Report a decision's reward, once, at any time and from any worker. With a store, it is committed on return."""
+        """Report a decision's reward, once, at any time and from any worker. A store has it committed on return."""
         if type(reward) is not float or not abs(reward) <= limits.MAGNITUDE:
             reward = float(checks.number(reward, "The reward"))
         worker = self._worker

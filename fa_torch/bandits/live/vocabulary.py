@@ -57,7 +57,7 @@ class Vocabulary:
             if place is None:
                 familiar = False
             else:
-                x[place] = value  # type: ignore[call-overload]
+                x[place] = value  # type: ignore[assignment]
         for flag, place, if_missing in self._flags:
             x[flag] = isnan(x[place]) == if_missing
         return x, familiar and context.keys() >= self._unflagged

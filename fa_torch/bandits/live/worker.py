@@ -29,6 +29,7 @@ from fa_torch.errors import UserError, suggest
 DELAY_SECONDS = 0.05  # A call reads the log if the last reading is older than this,
 DELAY_CALLS = 16  # or this many decisions ago.
 _SNAPSHOT_EVENTS = 10_000
+_KEPT_OFFERS = 256
 _REMEMBERED = ("agent", "reward_window", "default_reward", "max_inputs")  # By a store, for openings that omit them.
 _CHOICE_KEYS = ("alpha", "gamma", "epsilon", "delta")  # They change how an agent chooses, but not what it learns.
 
@@ -114,14 +115,20 @@ class Worker:
 
     def offer_of(self, names: Any) -> Offer:
         """Some of the active arms."""
-        names = checks.actions(names)
+        try:
+            return self._offers[tuple(names) if type(names) is list else names]
+        except (KeyError, TypeError):
+            names = checks.actions(names)
         if any(str(name) not in self.active for name in names):
             self.catch_up()  # Another worker may just have added it.
         for name in names:
             if str(name) not in self.active:
                 problem = "is retired" if str(name) in self.places else "is not an action of this bandit"
                 raise UserError(f"{name!r} {problem}. {suggest(str(name), self.active)}")
-        return self._offer([self.active[str(name)] for name in names])
+        if len(self._offers) >= _KEPT_OFFERS:
+            self._offers.clear()
+        offer = self._offers[tuple(names)] = self._offer([self.active[str(name)] for name in names])
+        return offer
 
     def _offer(self, places: list[int]) -> Offer:
         bits = sum(1 << place for place in places).to_bytes(len(self.names) // 8 + 1, "little")
@@ -137,6 +144,7 @@ class Worker:
             if standing == "added" or (standing == "listed" and name in self._listed)
         }
         self.offer = self._offer(list(self.active.values()))
+        self._offers: dict[tuple[Action, ...], Offer] = {}
         self.model.widen(len(arms))
         self._arm_changes = head.arms
 

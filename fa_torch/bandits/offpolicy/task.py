@@ -161,7 +161,7 @@ class OffPolicyTask(Task[OffPolicyConfig]):
 
     def _verdict(self, setting: int, outcome: State, found: dict[str, Estimate]) -> str:
         own = self.settings[setting]
-        name = f"the policy with {own.label}" if own.swept else f"the {own.config.policy.name} policy"
+        name = f"the setting {own.label}" if own.swept else f"the {own.config.policy.name} policy"
         rows, unsupported = found["effective_rows"].value, found["unsupported"].value
         if np.isfinite(found["dr"].value):
             method = self.study.select if self.study.select in ESTIMATORS else "dr"

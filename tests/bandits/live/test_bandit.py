@@ -186,7 +186,7 @@ def test_an_export_starts_another_bandit_and_can_be_evaluated(tmp_path, store, s
     assert second.estimates({"reward": "=x"}) == pytest.approx(first.estimates({"reward": "=x"}))
     assert second.actions == names and second.export().empty
     run = fa_torch.train({"task": "offpolicy", "data": {"path": path}, "report": False}, out=tmp_path / "run")
-    assert run.results["dr_low"][0] < 0.4 < run.results["dr_high"][0] < 0.45
+    assert run.results["dr"][0] == pytest.approx(0.4, abs=0.04)  # One arm in three pays 0.8, and the others 0.2.
 
 
 def test_a_log_with_other_column_names_and_no_propensities_is_learned():

@@ -121,7 +121,7 @@ def test_an_action_dropped_from_the_list_is_no_longer_offered(path):
 def test_forked_processes_draw_independently(path, stored):
     bandit = Bandit(range(10), "uniform", path if stored else None, seed=0)
     bandit.act()
-    draws = in_forks(lambda _: [bandit.act()[:2] for _ in range(50)], 3) + [[bandit.act()[:2] for _ in range(50)]]
+    draws = [*in_forks(lambda _: [bandit.act()[:2] for _ in range(50)], 3), [bandit.act()[:2] for _ in range(50)]]
     assert len({tuple(action for _, action in own) for own in draws}) == 4
     assert len({decision_id for own in draws for decision_id, _ in own}) == 200
 
