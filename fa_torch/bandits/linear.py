@@ -49,7 +49,7 @@ class LinearAgent(Agent):
             "inverse": np.zeros((count, problem.n_arms, size * size)),
             "targets": np.zeros((count, problem.n_arms, size)),
         }
-        work = np.zeros((count, 3, max(size, len(inputs) + 1)))
+        work = np.zeros((count, 3 + problem.n_arms, max(size, len(inputs) + 1) // 8 * 8 + 16))
         table = factors(self._terms, len(inputs)) if size > 1 else np.full((1, 1), len(inputs))
         self._model = (table, scaled, self.hyper, *self.held.values(), work, self.sheets, self.streams)
         ridge.solve(self._model)

@@ -122,12 +122,17 @@ def _forget(model: Any, m: int, factor: float) -> None:
 def _decide(model: Any, m: int, samples: int, x: Array, offered: Array) -> int:
     """mean = r̄ + w·φ, and width = σ √(φ'(Σφφ' + Λ)⁻¹φ), where σ is the spread of all rewards."""
     factors, _, hyper, origin, moments, tally, gram, inverse, targets, work, sheets, streams = model
-    size, terms, solved, total = len(factors), work[m, 0], work[m, 1], moments[m, SUM, 0]
+    size, terms, total = len(factors), work[m, 0], moments[m, SUM, 0]
     sparse = _expand(x, origin[m], False, factors, work[m])
     average = tally[m, REWARDS] / total if total > 0 else 0.0
     unit = spread_of(total, tally[m, REWARDS], tally[m, REWARD_SQUARES])
+    for arm in offered:  # All products first, so that the processor overlaps them.
+        if sparse:
+            _times(inverse[m, arm], terms, size, sparse, work[m, 3 + arm])
+        else:
+            multiply(terms, 0, 1, inverse[m, arm], work[m, 3 + arm], 1, size, size, False)
     for arm in offered:
-        _times(inverse[m, arm], terms, size, sparse, solved)
+        solved = work[m, 3 + arm]
         fitted = dot(solved, targets[m, arm], size) - average * dot(solved, gram[m, arm], size)  # Row 0 is Σφ.
         sheets[m, MEAN, arm] = tally[m, FIRST] + (average + fitted)
         sheets[m, WIDTH, arm] = unit * np.sqrt(max(dot(solved, terms, size), 0.0))
