@@ -37,7 +37,8 @@ def attempt(folder, kill_after=None):
         watcher = Watcher()
         watcher.begin = lambda stage, total: os.write(starting, b".")
         try:
-            fa_torch.train(sys.argv[1], folder, overrides=[*sys.argv[2:], "report=false", "checkpoint_seconds=0"], watcher=watcher)
+            overrides = [*sys.argv[2:], "report=false", "checkpoint_seconds=0"]
+            fa_torch.train(sys.argv[1], folder, overrides=overrides, watcher=watcher)
         except BaseException:
             traceback.print_exc()
             os._exit(1)

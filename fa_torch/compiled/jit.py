@@ -15,6 +15,7 @@ _ROOT = Path(__file__).parents[2]
 _IMPORT = re.compile(r"^from (fa_torch[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 # Sums may be reordered, but NaN and infinity keep their meaning: they mark a diverged member.
 _FAST = {"contract", "reassoc", "nsz", "arcp"}
+_PART = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 @cache
@@ -36,13 +37,22 @@ def _digest(module: str) -> str:
     return xxhash.xxh32_hexdigest("".join(_source(name) for name in sorted(found)).encode())
 
 
-def kernel(function: F) -> F:
+def kernel(function: F, **options: bool) -> F:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
     function.__qualname__ += f"_{_digest(function.__module__)}"  # Numba names cache files after this.
-    return cast(F, numba.njit(cache=True, nogil=True, fastmath=_FAST, error_model="numpy")(function))
+    return cast(F, numba.njit(cache=True, nogil=True, fastmath=_FAST, error_model="numpy", **options)(function))
+
+
+def bare_kernel(function: F) -> F:
+    """A kernel that allocates nothing, and so need not count references to every slice."""
+    return kernel(function, _nrt=False)
 
 
 def part(function: F) -> F:
     """Compile a function that only kernels call. It counts no references, so it cannot allocate."""
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(F, numba.njit(fastmath=_FAST, error_model="numpy", **options)(function))
+    return cast(F, numba.njit(fastmath=_FAST, error_model="numpy", **_PART)(function))
+
+
+def inlined(function: F) -> F:
+    """A part that is short and hot enough for passing its arrays to cost more than its work."""
+    return cast(F, numba.njit(fastmath=_FAST, error_model="numpy", forceinline=True, **_PART)(function))

@@ -172,3 +172,19 @@ def transpose(_: Any, a: Any, out: Any, rows: Any, width: Any) -> Any:
                 v.store(line, v.at(target, (column, n_rows), (i, n_rows), (row, 1)), inside(i, wide, tall))
 
     return types.void(a, out, rows, width), write
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(_: Any, row: Any) -> Any:
+    """Start loading a row into the cache."""
+
+    def write(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        v = _Vectors(context, builder, signature, args)
+        last = builder.sub(context.make_array(row)(context, builder, args[0]).nitems, _I64(1))
+        with v.loop(0, builder.add(last, _I64(v.lanes)), v.lanes) as (k, _):
+            place = v.at(v.args[0], (builder.select(builder.icmp_signed("<", k, last), k, last), 1))
+            v.call(
+                "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(place, cgutils.voidptr_t), _I32(0), _I32(3), _I32(1)
+            )
+
+    return types.void(row), write

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
@@ -62,9 +63,18 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-def _work_alone() -> None:
-    n_threads()  # torch sets a thread up on first use, which would undo the next line.
-    torch.set_num_threads(1)
+@contextmanager
+def one_core(wanted: bool = True) -> Iterator[None]:
+    """Keep torch and BLAS from waking their threads, which costs more than small work takes."""
+    if not wanted or (threads := n_threads()) == 1:
+        yield
+        return
+    try:
+        torch.set_num_threads(1)
+        with _blas().limit(limits=1):
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def each(work: Callable[[T], R], items: Iterable[T], seconds: float = 1.0) -> list[R]:
@@ -75,8 +85,6 @@ def each(work: Callable[[T], R], items: Iterable[T], seconds: float = 1.0) -> li
     todo, threads = list(items), n_threads()
     if len(todo) < 2 or threads == 1 or seconds < 10 * _WAKE_SECONDS:
         return [work(item) for item in todo]
-    try:
-        with _blas().limit(limits=1), ThreadPoolExecutor(threads, initializer=_work_alone) as pool:
-            return list(pool.map(work, todo))
-    finally:
-        torch.set_num_threads(threads)  # The workers' setting had become the default of new threads.
+    # A new thread takes torch's present count of threads when it first asks for it.
+    with one_core(), ThreadPoolExecutor(threads, initializer=n_threads) as pool:
+        return list(pool.map(work, todo))

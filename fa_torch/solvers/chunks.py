@@ -12,6 +12,7 @@ from torch import Tensor
 from fa_torch.compiled.threads import each, n_threads
 
 R = TypeVar("R")
+_LARGE_PRODUCT = 2e8
 _WAVE_VALUES = 2**24  # Results of about this size may be held at once.
 
 
@@ -19,9 +20,19 @@ def chunk_rows(width: int, device: torch.device) -> int:
     return max(256, (2**20 if device.type == "cpu" else 2**24) // max(1, width))
 
 
+def is_small(n_rows: int, width: int, n_out: int) -> bool:
+    """Whether a fit is fastest on one core."""
+    return n_rows * (width + 4 * n_out) <= 2**19 and n_rows * width * min(n_rows, width) <= _LARGE_PRODUCT
+
+
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b. On a CPU NumPy's BLAS is the faster: it notices a'a, and MKL holds back on AMD processors."""
-    return torch.from_numpy(a.numpy() @ b.numpy()) if a.device.type == "cpu" else a @ b
+    """a @ b. On a CPU NumPy's BLAS is the faster: it notices a'a, and MKL holds back on AMD processors.
+
+    But its threads and torch's spin against each other, so they are woken only for a large product.
+    """
+    if a.device.type == "cpu" and (n_threads() == 1 or a.numel() * b.shape[1] > _LARGE_PRODUCT):
+        return torch.from_numpy(a.numpy() @ b.numpy())
+    return a @ b
 
 
 def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,8 +52,10 @@ class Chunks:
     width: int
 
     @classmethod
-    def of(cls, n_rows: int, width: int, make: Callable[[slice], Tensor], device: torch.device) -> "Chunks":
-        step = chunk_rows(width, device)
+    def of(
+        cls, n_rows: int, width: int, make: Callable[[slice], Tensor], device: torch.device, n_out: int = 1
+    ) -> "Chunks":
+        step = chunk_rows(width + 6 * (n_out - 1), device)  # Each output's temporaries share the cache.
         return cls([slice(at, min(n_rows, at + step)) for at in range(0, n_rows, step)], make, device, width)
 
     def __len__(self) -> int:

@@ -25,7 +25,7 @@ def fit_layer(layer: nn.Linear, x: Array, y: Array, classify: bool, fit: FitConf
         chunk = np.column_stack([np.ones(len(x[rows])), x[rows] - shift, y[rows] - y_shift])
         return torch.from_numpy(chunk).to(device)
 
-    chunks = Chunks.of(n_rows, 1 + n_in + y.shape[1], make, device)
+    chunks = Chunks.of(n_rows, 1 + n_in + y.shape[1], make, device, layer.out_features)
     root = roots.root(chunks, penalised=classify or bool(l1[0] or l2[0]))
     system = roots.standardise(root, n_rows, y.shape[1], intercept, torch.zeros(n_in, dtype=torch.bool, device=device))
     if classify:

@@ -84,7 +84,7 @@ def fit_classes(system: System, chunks: Chunks, labels: Tensor, n_out: int, l1: 
             continue
         # Without l1 the answer lies in the span of the rows, where the problem is small and has full rank.
         spectrum = Spectrum(system, penalised=True) if smooth else None
-        basis = spectrum.v if spectrum and spectrum.rank < system.z.shape[1] else None
+        basis = spectrum.v if spectrum and (spectrum.rank < system.z.shape[1] or n_out > 1) else None
         solver = Logistic(_design(system, chunks, basis), labels, len(present), intercept)
         for place in places[np.lexsort((-l1[places], -l2[places]))]:
             theta, status[place] = solver.solve(float(l1[place]), float(l2[place]))

@@ -18,6 +18,7 @@ SOLVED, SEPARABLE, STALLED = range(3)
 _DECREMENT = 1e-15  # Twice the predicted gain, below which the last step is taken unchecked.
 _ITERATIONS = 300
 _DENSE = 1500  # With more parameters than this, the Hessian is applied and never formed.
+_FEW = 150  # With fewer, it is always formed.
 _CHEAP = 3e7  # A Hessian of fewer operations is renewed at every step.
 
 
@@ -43,6 +44,7 @@ class Logistic:
         self.penalised = self.targets.new_ones(n_out, z.width)
         self.penalised[:, : int(intercept)] = 0
         self.theta = torch.zeros_like(self.penalised)
+        self._conjugate = self.theta.numel() > _DENSE or (self.theta.numel() > _FEW and n_out > 1)
         self._curvature: tuple[Tensor, Tensor] | None = None  # Flags of parameters, and the loss's Hessian in them.
         self._last: tuple[Tensor, float, Tensor, tuple[Tensor, ...]] | None = None
 
@@ -100,8 +102,11 @@ class Logistic:
         step, residual = torch.zeros_like(point.theta), -point.gradient
         direction = residual / diagonal
         size = start = float((residual * direction).sum())
-        for _ in range(500):
-            if size <= min(0.01, start**0.5) * start:
+        for count in range(500):
+            if count > step.numel() / 10 and step.numel() <= _DENSE:
+                self._conjugate = False  # A Hessian would have cost less, and can be used again.
+                break
+            if size <= max(min(0.03, start**0.5) * start, _DECREMENT / 10 * (count > 0)):
                 break
             bent = self.z.sum(partial(bend, direction)) / len(self.z) + ridge * direction
             length = size / max(float((direction * bent).sum()), 1e-300)
@@ -121,7 +126,7 @@ class Logistic:
 
     def _step(self, point: Point, l1: float, l2: float, renew: bool) -> Tensor:
         """To the minimum of the quadratic model, plus the l1 penalty."""
-        if l1 == 0 and point.theta.numel() > _DENSE:
+        if l1 == 0 and self._conjugate:
             return self._conjugate_step(point, l2)
         free, step = self._working_set(point, l1), torch.zeros_like(point.theta)
         if renew or self._curvature is None or (free & ~self._curvature[0]).any():
@@ -176,6 +181,7 @@ class Logistic:
         always_renew = unpenalised or len(self.z) * self.theta.numel() ** 2 < _CHEAP
         point, last, renew = self._at(self.theta, l1, l2), np.inf, False
         for _ in range(_ITERATIONS):
+            self._conjugate &= not unpenalised or self.theta.numel() > _DENSE  # Its tests need true Newton steps.
             step = self._step(point, l1, l2, renew or always_renew)
             shrinkage = (((point.theta + step).abs() - point.theta.abs()) * self.penalised).sum()
             decrement = -float((point.gradient * step).sum() + l1 * shrinkage)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fa_torch.arrays import Array, State
+from fa_torch.compiled.threads import one_core
 from fa_torch.config.supervised import SupervisedConfig
 from fa_torch.data.splits import NON_TEST
 from fa_torch.devices import choose_device, require_memory
-from fa_torch.solvers.chunks import product
+from fa_torch.solvers.chunks import is_small, product
 from fa_torch.solvers.fits import Fits, fit_classes, fit_regression
 from fa_torch.solvers.roots import System, squared_errors
 from fa_torch.study.intervals import margin_of
@@ -123,7 +124,11 @@ class ExactStack:
             into[places] = values
 
     def advance(self) -> None:
-        places = self._folds[self._done]
+        with one_core(is_small(len(self._problem.data), int(self._widths.max()), self._problem.data.n_out)):
+            self._fit_fold(self._folds[self._done])
+        self._done += 1
+
+    def _fit_fold(self, places: Array) -> None:
         top = self._jobs[places[self._widths[places].argmax()]]
         whole, train_root = self._factors.system(top)
         for width in np.unique(self._widths[places]):
@@ -142,7 +147,6 @@ class ExactStack:
                 self._record(own, weights=fits.solutions.cpu().numpy())
                 means = (train_root[:, 0] @ train_root[:, 1 : 1 + width] / system.n_rows).cpu().numpy()
                 self._record(own, means=np.tile(means[:, None], (len(own), 1, 1)))
-        self._done += 1
 
     def _predict(self, top: Job, rows: Array, solutions: Tensor) -> Array:
         """(P, rows, K), for a regression still about its shift."""

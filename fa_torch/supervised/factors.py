@@ -76,7 +76,7 @@ class Factors:
                 chunk[:, 1 : 1 + features.width] = features.of(data.inputs, some)
             return torch.from_numpy(chunk).to(self.device)
 
-        return Chunks.of(len(rows), width, make, self.device)
+        return Chunks.of(len(rows), width, make, self.device, data.n_out)
 
     def _root(self, job: Job, name: Hashable, rows: Array) -> Tensor:
         """Remembered for as long as the features stay the same."""

@@ -9,12 +9,13 @@ layers: (L, 5), a row per layer of inputs, outputs, where its weights start, whe
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import kernel, part
-from fa_torch.compiled.simd import dot, multiply, transpose
+from fa_torch.compiled.jit import bare_kernel, inlined, kernel, part
+from fa_torch.compiled.simd import dot, multiply, prefetch, transpose
 from fa_torch.training.codes import BETA2, EPSILON, HUBER, L1, L2, LOGISTIC, MOMENTUM, SOFTMAX, WEIGHT_DECAY
 
 CHUNK = 128  # Rows that pass through the network together.
 PREDICT, SCORE, GRADIENT, TRAIN = range(4)
+_AHEAD = 8  # Shuffled rows are asked for this many rows before they are needed.
 _FEW = 6  # With fewer rows or outputs than this, transposing a layer costs more than it saves.
 
 
@@ -23,7 +24,7 @@ def _product(a: Array, a_row: int, a_depth: int, b: Array, c: Array, shape: tupl
     multiply(a, a_row, a_depth, b, c, shape[0], shape[1], shape[2], add)  # One copy of a long intrinsic.
 
 
-@part
+@inlined
 def _forward(layers: Array, w: Array, flipped: Array, flip: bool, values: Array, n: int) -> None:
     """h <- relu(W h + b), layer by layer, with no ReLU on the last."""
     for layer in range(len(layers)):
@@ -33,9 +34,8 @@ def _forward(layers: Array, w: Array, flipped: Array, flip: bool, values: Array,
         if n < _FEW or n_out < _FEW:
             for i in range(n):
                 for j in range(n_out):
-                    out[i * n_out + j] = dot(h[i * n_in :], w[at + j * n_in :], n_in)
-            if bias_at >= 0:
-                _product(values[-CHUNK:], 1, 1, w[bias_at:], out, (n, 1, n_out), True)
+                    total = dot(h[i * n_in :], w[at + j * n_in :], n_in)
+                    out[i * n_out + j] = total + w[bias_at + j] if bias_at >= 0 else total
         else:
             if flip:
                 transpose(w[at:], flipped[at:], n_out, n_in)
@@ -48,7 +48,7 @@ def _forward(layers: Array, w: Array, flipped: Array, flip: bool, values: Array,
                 out[i] = zero if out[i] < zero else out[i]  # In this order, NaN passes through.
 
 
-@part
+@inlined
 def _loss(loss: int, chosen: bool, out: Array, y: Array, rows: Array, scale: float, delta: Array) -> float:
     """Return the rows' summed loss, and write scale x its derivative by each output to delta.
 
@@ -91,23 +91,30 @@ def _loss(loss: int, chosen: bool, out: Array, y: Array, rows: Array, scale: flo
     return total + np.log(product) if loss == LOGISTIC else total
 
 
-@part
+@inlined
 def _backward(layers: Array, w: Array, values: Array, delta: Array, spare: Array, n: int, g: Array, add: bool) -> None:
     """From the outputs' derivatives: dW = delta' h, db = sum of delta, delta <- (delta W) [h > 0]."""
     zero = w.dtype.type(0)
     for layer in range(len(layers) - 1, -1, -1):
         n_in, n_out, at, bias_at = layers[layer, 0], layers[layer, 1], layers[layer, 2], layers[layer, 3]
         h = values[layers[layer, 4] * CHUNK :]
-        _product(delta, 1, n_out, h, g[at:], (n_out, n, n_in), add)
-        if bias_at >= 0:
-            _product(values[-CHUNK:], 1, 1, delta, g[bias_at:], (1, n, n_out), add)
+        if n == n_out == 1 and not add:  # An on-line step of one output is too short to be worth tiles.
+            into = g[at:]
+            for i in range(n_in):
+                into[i] = delta[0] * h[i]
+            if bias_at >= 0:
+                g[bias_at] = delta[0]
+        else:
+            _product(delta, 1, n_out, h, g[at:], (n_out, n, n_in), add)
+            if bias_at >= 0:
+                _product(values[-CHUNK:], 1, 1, delta, g[bias_at:], (1, n, n_out), add)
         if layer > 0:
             _product(delta, n_out, 1, w[at:], spare, (n, n_out, n_in), False)
             for i in range(n * n_in):
                 delta[i] = spare[i] if h[i] > zero else zero
 
 
-@part
+@inlined
 def _update(
     adam: bool, hyper: Array, lr: float, step: int, penalised: Array, w: Array, g: Array, first: Array, second: Array
 ) -> None:
@@ -138,6 +145,15 @@ def _update(
             w[i] -= size * first[i]
 
 
+@inlined
+def _later(rows: Array, s: int, place: int) -> int:
+    """A row that will be needed soon after rows[s, place], or -1."""
+    size = rows.shape[1]
+    s, place = (s + _AHEAD, place) if size <= _AHEAD else (s, place + _AHEAD)
+    s, place = (s + 1, place - size) if place >= size else (s, place)
+    return int(rows[s, place]) if s < len(rows) else -1
+
+
 @kernel
 def update(
     start: int, stop: int, adam: bool, hyper: Array, lr: Array, steps: Array, penalised: Array, state: Array,
@@ -150,7 +166,7 @@ def update(
             _update(adam, hyper[m], lr[m], steps[m], penalised, state[0, m], gradients[m], state[1, m], state[2, m])
 
 
-@kernel
+@bare_kernel
 def run(
     start: int, stop: int, mode: int, layers: Array, loss: int, chosen: bool, adam: bool, hyper: Array,
     penalised: Array, state: Array, steps: Array, x: Array, y: Array, source: Array, rows: Array, lr: Array,
@@ -186,6 +202,11 @@ def run(
                 chunk = batch[at : min(count, at + CHUNK)]
                 for i in range(len(chunk)):
                     row, into = inputs[chunk[i]], values[i * n_in :]
+                    later = _later(rows[m], s, at + i)
+                    if later >= 0:
+                        prefetch(inputs[later])
+                        if mode != PREDICT:
+                            prefetch(targets[later])
                     for j in range(n_in):
                         into[j] = row[j]
                 _forward(layers, w, flipped, at == 0, values, len(chunk))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fa_torch.arrays import Array
+from fa_torch.compiled.threads import one_core
 from fa_torch.errors import UserError
 from fa_torch.seeds import seed_sequence
 from fa_torch.training import rules
@@ -19,10 +20,14 @@ from fa_torch.training.learner import Rule, Tables
 _EVALUATED_ROWS = 8192
 
 
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch's own generator, which modules draw from, and leave the caller's as it was."""
-    source = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    source = _generator(device)
     before = source.get_state()
     source.manual_seed(seed % 2**63)
     try:
@@ -61,7 +66,10 @@ class ModuleLearner(AutogradLearner):
         self._batched = len(self) > 1 and not normalises and not list(self.module.buffers())
         self._tried = False
         self._members = [self.layout.views(weights) for weights in self.weights]
-        self._member_gradients = [self.layout.views(gradients) for gradients in self._gradients]
+        self._leaves = [self._tensors[place] for place in self._learned]
+        views = map(self.layout.views, self._gradients)
+        self._member_gradients = [[own[place] for place in self._learned] for own in views]
+        self._bound = -1  # The member whose weights the module holds.
         self.row_seconds = 6 * self.layout.size / 5e10 + 1e-7
         self.step_seconds = 2e-4 * len(self)
 
@@ -74,9 +82,9 @@ class ModuleLearner(AutogradLearner):
         return stacked
 
     def _can_batch(self, tables: Tables) -> bool:
+        self._set_mode(True)
         if self._batched and not self._tried:
             self._tried = True
-            self.module.train()
             try:
                 super()._find_gradient(tables, self._send(np.zeros((len(self), 2), np.int32)))
             except RuntimeError:  # Dropout, a branch on the data, or an operation that vmap lacks.
@@ -87,42 +95,60 @@ class ModuleLearner(AutogradLearner):
         """The module's outputs with one member's weights, which it reads and writes in place."""
         counters = []
         for tensor, view in zip(self._tensors, self._members[member], strict=True):
-            if tensor.dtype == view.dtype:
-                tensor.data = view
-            else:
+            if tensor.dtype != view.dtype:
                 counters.append((tensor.copy_(view), view))
+            elif member != self._bound:
+                tensor.data = view
+        self._bound = member
         outputs: Tensor = self.module(x)
         for tensor, view in counters:
             view.copy_(tensor)
-        return outputs.reshape(len(x), -1).to(self.store.dtype)
+        return (outputs if outputs.ndim == 2 else outputs.reshape(len(x), -1)).to(self.store.dtype)
 
     def _set_mode(self, training: bool) -> None:
         if self.module.training != training:
             self.module.train(training)
 
-    @torch.enable_grad()
-    def _find_gradient(self, tables: Tables, rows: Tensor) -> Tensor:
-        batched = self._can_batch(tables)
-        self._set_mode(True)
-        if batched:
-            return super()._find_gradient(tables, rows)
-        totals = torch.zeros_like(self.totals)
-        leaves = [self._tensors[place] for place in self._learned]
+    def _one_gradient(self, member: int, x: Tensor, y: Tensor, step: int) -> Tensor:
+        """Fill in one member's gradient on its batch, and return its mean loss."""
+        # The CPU generator reads only the low 32 bits of a seed, so both numbers must reach them.
+        _generator(self.device).manual_seed((int(self.rule.seeds[member]) * 2_654_435_761 + step) % 2**63)
+        loss = rules.mean_loss(self.rule.loss, self.rule.chosen, self._call(member, x), y)
+        found = torch.autograd.grad(loss, self._leaves, materialize_grads=True)
+        torch._foreach_copy_(self._member_gradients[member], found)
+        return loss.detach()
+
+    def _in_turn(self, tables: Tables, rows: Tensor, totals: Tensor, lr: Array | None = None) -> None:
+        """Each member's gradient on each of its batches, (M, S, B), with a step along them if lr is given."""
+        counts, steps, sums = (rows >= 0).sum(dim=2).T.tolist(), self.steps.tolist(), totals.tolist()
+        sources = [(tables.x[source], tables.y[source]) for source in tables.source.tolist()]
+        losses, batches = [], [own.unbind() for own in rows]
         self._gradients.zero_()
-        members = zip((rows >= 0).sum(dim=1).tolist(), tables.source.tolist(), self.steps.tolist(), strict=True)
-        for member, (count, source, step) in enumerate(members):
-            if count == 0:
-                continue
-            batch = rows[member, :count]
-            # The CPU generator reads only the low 32 bits of a seed, so both numbers must reach them.
-            with seeded(int(self.rule.seeds[member]) * 2_654_435_761 + step, self.device), self._arithmetic():
-                outputs = self._call(member, tables.x[source].index_select(0, batch))
-                y = tables.y[source].index_select(0, batch)
-                loss = rules.row_losses(self.rule.loss, self.rule.chosen, outputs, y).mean()
-                found = torch.autograd.grad(loss, leaves, materialize_grads=True)
-            torch._foreach_copy_([self._member_gradients[member][place] for place in self._learned], found)
-            totals[member, 0], totals[member, 1] = loss.detach() * count, count
+        with seeded(0, self.device), self._arithmetic(), torch.enable_grad():
+            for step, sizes in enumerate(counts):
+                for member, count in enumerate(sizes):
+                    if count:
+                        batch = batches[member][step] if count == rows.shape[2] else batches[member][step][:count]
+                        x, y = (table.index_select(0, batch) for table in sources[member])
+                        losses.append((member, count, self._one_gradient(member, x, y, steps[member])))
+                        steps[member] += 1
+                if lr is not None:
+                    self.apply(self._gradients, lr[step])
+        for member, count, loss in losses:
+            sums[member] = [sums[member][0] + count * loss.item(), sums[member][1] + count]
+        totals.copy_(torch.tensor(sums, dtype=totals.dtype))
+
+    def _find_gradient(self, tables: Tables, rows: Tensor) -> Tensor:
+        if self._can_batch(tables):
+            return super()._find_gradient(tables, rows)
+        self._in_turn(tables, rows[:, None], totals := torch.zeros_like(self.totals))
         return totals
+
+    def train(self, tables: Tables, rows: Array, lr: Array) -> None:
+        with one_core(len(self) * rows.shape[2] * self.row_seconds < 3e-4):
+            if self._can_batch(tables):
+                return super().train(tables, rows, lr)
+            self._in_turn(tables, self._send(rows), self.totals, np.where(rows[:, :, 0] >= 0, lr, -1.0).T.copy())
 
     def gradient(self, tables: Tables, rows: Array) -> tuple[Tensor, Tensor]:
         before = self.weights.clone()  # Only a training step may move running statistics.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fa_torch.training.codes import HUBER, LOGISTIC, SOFTMAX
+from fa_torch.training.codes import HUBER, LOGISTIC, SOFTMAX, SQUARED
 
 
 def row_losses(loss: int, chosen: bool, outputs: Tensor, y: Tensor) -> Tensor:
@@ -21,6 +21,13 @@ def row_losses(loss: int, chosen: bool, outputs: Tensor, y: Tensor) -> Tensor:
     if loss == HUBER:
         return 2 * functional.huber_loss(outputs, y, reduction="none").sum(dim=-1)
     return (outputs - y).square().sum(dim=-1)
+
+
+def mean_loss(loss: int, chosen: bool, outputs: Tensor, y: Tensor) -> Tensor:
+    """Over the rows of (N, K) outputs. One fused operation serves the commonest case."""
+    if loss == SQUARED and not chosen and outputs.shape[1] == 1:
+        return functional.mse_loss(outputs, y)
+    return row_losses(loss, chosen, outputs, y).mean()
 
 
 def update(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fa_torch.arrays import Array
+from fa_torch.compiled.threads import one_core
 from fa_torch.config.fit import SGD_LR, FitConfig
 from fa_torch.config.keys import from_keywords
 from fa_torch.data.splits import Strata
@@ -15,6 +16,8 @@ from fa_torch.devices import choose_device
 from fa_torch.errors import UserError, suggest
 from fa_torch.models.networks import Polynomial
 from fa_torch.models.probing import count_outputs
+from fa_torch.solvers.chunks import is_small
+from fa_torch.solvers.direct import fit_layer
 from fa_torch.training import codes
 from fa_torch.training.descent import Descent, Member, Problem
 from fa_torch.training.engines import make_learner
@@ -133,11 +136,10 @@ class Trainer:
         """Train from the model's present weights, with a fresh optimiser."""
         fit, self._learner = self.config, None
         if self._exact or fit.method == "exact":
-            from fa_torch.solvers.direct import fit_layer
-
             x, y, loss = self._read(x, y, np.float64)
             layer = next(part for part in self._trained.modules() if isinstance(part, nn.Linear))
-            fit_layer(layer, x, y, loss != codes.SQUARED, fit, self.device)
+            with one_core(is_small(*x.shape, layer.out_features)):
+                fit_layer(layer, x, y, loss != codes.SQUARED, fit, self.device)
             return self
         x, y, loss = self._read(x, y, self._real())
         watched = np.zeros(len(x), dtype=bool)

@@ -80,12 +80,16 @@ if __name__ == "__main__":
             ours, peer, theirs = make(size)
             (own, quality), (other, peers) = settled(ours), settled(theirs)
             scores = "" if quality is None else f"{quality:.4g} / {peers:.4g}"
-            lines.append(
-                (
-                    other / own,
-                    f"| {name.replace('_', ' ')} | {size:,} | {own:.3g} | {peer} | {other:.3g} | {other / own:.1f}× | {scores} |",
-                )
+            cells = (
+                name.replace("_", " "),
+                f"{size:,}",
+                f"{own:.3g}",
+                peer,
+                f"{other:.3g}",
+                f"{other / own:.1f}×",
+                scores,
             )
+            lines.append((other / own, f"| {' | '.join(cells)} |"))
             print(".", end="", file=sys.stderr, flush=True)
     print(
         "\n| Case | Size | Seconds | Peer | Its seconds | Ratio | Quality, ours / its |\n|---|---|---|---|---|---|---|"
