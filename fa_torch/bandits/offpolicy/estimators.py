@@ -66,4 +66,7 @@ def estimate(weights: Array, rewards: Array, model: Predictions, unsupported: fl
         margin = _Z * np.sqrt(variance) + unsupported * (np.abs(rewards).max() if name == "ips" else span)
         low = max(value - margin, min(value, 0.0)) if rewards.min() >= 0 else value - margin
         estimates[name] = Estimate(float(value), float(low), float(value + margin))
+    direct, robust = estimates["dm"], estimates["dr"]
+    if not robust.low <= direct.value <= robust.high:  # The model is biased, which its own variance cannot show.
+        estimates["dm"] = Estimate(direct.value, min(direct.low, robust.low), max(direct.high, robust.high))
     return estimates

@@ -109,6 +109,12 @@ def test_a_policy_that_the_log_cannot_support_gets_no_number(tmp_path, frame, po
     assert "cannot support" in (headline := read_page(tmp_path).headline[0]) and reason in headline
 
 
+def test_a_wrong_reward_model_misleads_only_the_direct_method_whose_interval_then_admits_it(tmp_path):
+    found = train(tmp_path, log(0, 20_000), model={"degree": 0}).results.iloc[0]
+    assert found["dm"] == pytest.approx(0.4 + 0.2 * 0.7 / 3, abs=0.01)  # Each arm is seen where it pays well.
+    assert found["dr"] == pytest.approx(0.4, abs=0.015) and found["dm_low"] <= found["dr_low"]
+
+
 def test_a_log_without_clicks_gives_no_false_certainty(tmp_path):
     results = train(tmp_path, log(0, 300).assign(reward=0.0)).results
     assert all(results[f"{name}_high"][0] > 1 / 300 for name in METHODS)
