@@ -12,17 +12,10 @@ from numba import types
 from numba.extending import overload
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import part
+from fa_torch.compiled.jit import inlined
 
 F = TypeVar("F", bound=Callable[..., Any])
 Place = np.uint32  # Unsigned, so that indexing does not test for a negative place.
-
-
-def inlined(function: F) -> F:
-    """A part that is always merged into its caller, because passing its arrays would cost as much as its work."""
-    compiled: Any = part(function)
-    compiled.targetoptions["forceinline"] = True
-    return compiled  # type: ignore[no-any-return]
 
 
 def or_if_sparse(sparse: Callable[..., Any]) -> Callable[[F], F]:

@@ -8,8 +8,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import part
-from fa_torch.features.vectors import inlined
+from fa_torch.compiled.jit import inlined, part
 from fa_torch.online.exploration import highest
 
 TD, TDC, LSTD, SARSA, EXPECTED_SARSA, Q = range(6)

@@ -3,10 +3,10 @@
 from typing import Any, Final, NamedTuple
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import kernel, part
+from fa_torch.compiled.jit import inlined, kernel, part
 from fa_torch.compiled.streams import below
 from fa_torch.features.maps import Basis, encode
-from fa_torch.features.vectors import add, inlined
+from fa_torch.features.vectors import add
 from fa_torch.online.exploration import epsilon_greedy, highest
 from fa_torch.online.replay import claim, draw
 from fa_torch.td.environments.dynamics import STATE, read_step

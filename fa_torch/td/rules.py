@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from numba.extending import register_jitable
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import kernel
+from fa_torch.compiled.jit import inlined, kernel
 from fa_torch.compiled.streams import below
 from fa_torch.features.maps import Basis, encode
-from fa_torch.features.vectors import add, inlined, inner
+from fa_torch.features.vectors import add, inner
 from fa_torch.online.exploration import epsilon_greedy, highest
 from fa_torch.td.ledger import AGENT, LSTD, REPLACING, SARSA, TDC, TRAINING, TRUE_ONLINE, Q, Step, state_value, tally
 from fa_torch.td.traces import Trace, fade, follow, mark, overlap

@@ -8,8 +8,8 @@ what the recent states touched and not the whole table: entry k is `values[k]` a
 from typing import Any, Final, NamedTuple
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import part
-from fa_torch.features.vectors import add, inlined, inner, or_if_sparse
+from fa_torch.compiled.jit import inlined, part
+from fa_torch.features.vectors import add, inner, or_if_sparse
 
 NEGLIGIBLE: Final = 1e-9
 _PRUNE_EVERY: Final = 16

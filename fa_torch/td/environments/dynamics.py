@@ -8,9 +8,8 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import kernel, part
+from fa_torch.compiled.jit import inlined, kernel, part
 from fa_torch.compiled.streams import below, bits_at, uniform
-from fa_torch.features.vectors import inlined
 from fa_torch.td.ledger import FINISHED, WORLD, Step
 
 WALK, BOYAN, BAIRD, MOUNTAIN_CAR, CART_POLE, LOG = range(6)
