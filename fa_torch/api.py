@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from fa_torch.config import text
 from fa_torch.config.study import Source, Study, read_study
 from fa_torch.errors import UserError
 from fa_torch.study.watcher import Watcher
@@ -75,14 +76,18 @@ def load(run: Place, **choices: Any) -> Any:
 
 def predict(run: Place, table: Place, out: Path | BinaryIO) -> int:
     """Write the table's own columns and then the predictions, as CSV. Returns the number of rows."""
+    from fa_torch.study.folder import owns
     from fa_torch.supervised.predictor import Predictor
 
     if isinstance(out, Path) and out.suffix.lower() in (".xlsx", ".xls", ".parquet"):
         raise UserError(f"--out {out}: predictions are written as CSV. Name a .csv file.")
     if not isinstance(model := load(run), Predictor):
         raise UserError(f"{run} is not a regression or classification run. Use fa_torch.load to get its agent.")
-    if isinstance(out, Path) and out.exists() and model.data.path and Path(model.data.path).resolve() == out.resolve():
-        raise UserError(f"--out {out} is the table that this run was trained on. Choose another file.")
+    if isinstance(out, Path) and out.exists():
+        config = text.read(Path(run, "config.yaml").expanduser())
+        tables = [Path(path).resolve() for path in (model.data.path, config["validation"].get("test")) if path]
+        if out.resolve() in tables or owns(Path(run).expanduser(), out):
+            raise UserError(f"--out {out} is part of this run or of its data. Choose another file.")
     return model.write(table, out)
 
 

@@ -1,19 +1,18 @@
 """Find a user's own class or function by its import path."""
 
+import hashlib
 import importlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from fa_torch.errors import UserError
 
 
-def find(path: str, key: str) -> Callable[..., Any]:
-    """Import `module:name` or `FOLDER/module:name`. Reading a config adds the folder that holds the module."""
-    place, _, name = path.rpartition(":")
-    if not place or not name:
-        raise UserError(f"{key}: {path!r} should be module:name, such as my_models:Net.")
+def load_module(place: str, key: str) -> ModuleType:
+    """Import `module` or `FOLDER/module`. Reading a config adds the folder that holds the module."""
     folder, module = Path(place).parent, Path(place).name.removesuffix(".py")
     if folder.parts:
         if str(folder) in sys.path:
@@ -27,9 +26,25 @@ def find(path: str, key: str) -> Callable[..., Any]:
             for stale in [known for known in sys.modules if known.partition(".")[0] == top]:
                 del sys.modules[stale]
     try:
-        found = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, SyntaxError) as error:
-        raise UserError(f"{key}: cannot import {path} ({error}). Put the module beside the config.") from error
-    if not callable(found):
-        raise UserError(f"{key}: {path} is not a class or a function.")
+        return importlib.import_module(module)
+    except (ImportError, SyntaxError) as error:
+        raise UserError(f"{key}: cannot import {place} ({error}). Put the module beside the config.") from error
+
+
+def find(path: str, key: str) -> Callable[..., Any]:
+    """The class or function at `module:name`."""
+    place, _, name = path.rpartition(":")
+    if not place or not name:
+        raise UserError(f"{key}: {path!r} should be module:name, such as my_models:Net.")
+    module = load_module(place, key)
+    if not callable(found := getattr(module, name, None)):
+        raise UserError(f"{key}: {module.__name__} has no class or function {name}.")
     return found  # type: ignore[no-any-return]
+
+
+def source_hash(path: str | None) -> str:
+    """Of the module that an import path names, if that is a user's own file. An edit makes it another study."""
+    if path is None or not Path(path).is_absolute():
+        return ""
+    module = sys.modules[Path(path.rpartition(":")[0]).name.removesuffix(".py")]
+    return hashlib.sha256(Path(module.__file__).read_bytes()).hexdigest()[:16] if module.__file__ else ""

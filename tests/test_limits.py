@@ -31,6 +31,8 @@ for path in sys.argv[1:]:
         fa_torch.train(path)
     except ValueError as refusal:
         print(repr(str(refusal)))
+    else:
+        print("accepted")
 """
 
 

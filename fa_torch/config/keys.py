@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -106,6 +106,8 @@ def _explain(schema: type[Section], error: ValidationError) -> str:
         wanted = problem["msg"].removeprefix("Input ").removeprefix("Value error, ").replace("a valid ", "a ")
         wanted = wanted.replace("a integer", "a whole number").replace("a boolean", "true or false")
         problems.setdefault(name, (problem["input"], []))[1].append(wanted.replace("a string", "text"))
+    for name, (_, wants) in problems.items():
+        wants += ["null"] * (type(None) in get_args(fields(schema)[name].annotation))
     return "\n".join(
         f"{name}: {repr(value)[:80]} {', or '.join([wants[0], *(w.removeprefix('should be ') for w in wants[1:])])}."
         for name, (value, wants) in problems.items()

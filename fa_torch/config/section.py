@@ -49,13 +49,15 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_whole(value: Any) -> Any:
+    if isinstance(value, int | float) and abs(value) >= 2**62:
+        raise ValueError("should be below 2^62")
     return int(value) if isinstance(value, float) and value.is_integer() else value  # 1e5 rounds.
 
 
 Name = Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | float | bool)]
 Names = Annotated[list[Name], BeforeValidator(_as_list, json_schema_input_type=list[Name] | Name)]
 Whole = Annotated[int, BeforeValidator(_as_whole)]
-Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_as_whole)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_as_whole)]
 Counts = Annotated[list[Count], BeforeValidator(_as_list, json_schema_input_type=list[Count] | Count)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]

@@ -1,5 +1,6 @@
 """Labelled rows: inputs, targets, and what the splits must respect."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +11,10 @@ from fa_torch import limits
 from fa_torch.arrays import Array
 from fa_torch.data.columns import Columns, ColumnSpec
 from fa_torch.data.tables import Table
+from fa_torch.data.tables.cells import as_text
 from fa_torch.errors import UserError, suggest
+
+Label = str | int | float | bool
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,9 @@ class Dataset:
     groups: Array | None = None
     times: Array | None = None
     notes: list[str] = field(default_factory=list)
+    spellings: tuple[str, ...] = ()  # Each class as the table has it, such as TRUE or +1.
+    labels: tuple[Label, ...] = ()  # Each class as Python would hold the table's cell.
+    group_names: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.y)
@@ -58,9 +65,10 @@ def order_classes(
     classes = sorted((level for level in levels if counts[level]), key=float if numeric else str)
     if len(classes) < 2:
         raise UserError(f"{key}: every row has the class {classes[0]!r}, so there is nothing to tell apart.")
-    if len(classes) > limits.CLASSES or (numeric and len(classes) > max(20, len(codes) / 2)):
+    if len(classes) > limits.CLASSES or len(classes) > max(20, len(codes) / 2):
         raise UserError(
-            f"{key} has {len(classes):,} different values, too many for classes (the limit is {limits.CLASSES:,}). "
+            f"{key} has {len(classes):,} different values in {len(codes):,} rows. Classes need two rows each on "
+            f"average, and number at most {limits.CLASSES:,}. "
             "If it is a quantity, set task: regression."
         )
     if positive is not None and len(classes) > 2:
@@ -89,6 +97,8 @@ def _key_column(table: Table, name: str | None, key: str, present: Array) -> Arr
     if key == "validation.time" and found.category_names:
         raise UserError(f"{key}: {name} holds neither numbers nor dates. Force one with data.types.")
     values = found.numbers[:, 0] if found.number_names else np.where(found.codes[:, 0] < 0, np.nan, found.codes[:, 0])
+    if key == "validation.group":  # A row without a group is a group of its own.
+        return np.where(np.isnan(values), np.nanmin(values, initial=0) - 1 - np.arange(len(values)), values)
     if (empty := np.isnan(values) & present).any():
         raise UserError(f"{key}: row {table.rows[empty.argmax()]} has no {name}. Fill it in, or remove the row.")
     return values
@@ -135,7 +145,41 @@ def from_table(
         raise UserError(f"{table.source} has no input columns besides the target and those dropped.")
     notes = [*table.notes, *([f"Dropped: {', '.join(table.options.drop)}."] if table.options.drop else [])]
     data = Dataset(table.columns(names), y, found.specs, table.rows, classes, groups, times, notes)
+    if classes:
+        data = _with_labels(data, table)
+    if group:
+        data = replace(data, group_names=_group_names(table, group))
     return _without_unlabelled(data, table.source)
+
+
+def _group_names(table: Table, name: str) -> tuple[str, ...]:
+    return tuple(level for levels in table.columns([name], {name: "category"}).levels for level in levels)
+
+
+def _with_labels(data: Dataset, table: Table) -> Dataset:
+    spec, classes = data.targets[0], data.classes
+    cells, flags = table.cells[table.names.index(spec.name)], set(classes) <= {"true", "false"}
+    if not (flags or spec.numeric):
+        return data
+    firsts = (int((data.y[:, 0] == place).argmax()) for place in range(len(classes)))
+    spellings = tuple(str(as_text(cells[row : row + 1])[0].as_py()).strip() for row in firsts)
+    labels: tuple[Label, ...] = spellings
+    stored_as_text = not isinstance(cells, np.ndarray) and table.separator is None and isinstance(cells[0].as_py(), str)
+    if not stored_as_text and not any(re.match(r"0\d", name) for name in classes):
+        whole = all(re.fullmatch(r"-?\d+", name) for name in classes)
+        labels = tuple(name == "true" if flags else int(name) if whole else float(name) for name in classes)
+    return replace(data, spellings=spellings, labels=labels)
+
+
+def overlap(data: Dataset, table: Table, group: str | None, time: str | None) -> str | None:
+    """How a table of test rows breaks the rule that the splits keep, if it does."""
+    if group in table.names and (shared := set(data.group_names) & set(_group_names(table, str(group)))):
+        return f"{len(shared):,} of their values of {group} are in the training rows too"
+    if time in table.names and data.times is not None:
+        times = table.columns([str(time)]).numbers
+        if (times <= data.times.max()).any():
+            return f"not all of them are later in {time} than the training rows"
+    return None
 
 
 def like(data: Dataset, table: Table) -> Dataset:

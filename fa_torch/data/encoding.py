@@ -22,7 +22,7 @@ class Levels(NamedTuple):
     """The one-hot columns of one category column."""
 
     kept: tuple[str, ...]  # "" stands for a missing cell.
-    pooled: bool  # A last column takes every other level. Without it, unseen levels are all zeros.
+    pooled: bool  # A last column takes every other level. Without it, an unseen one is spread evenly over all.
 
     @property
     def names(self) -> list[str]:
@@ -157,6 +157,7 @@ class Encoder:
                     places[code] = place
             hot = places[codes[rows]]
             encoded[np.flatnonzero(hot >= 0), start + hot[hot >= 0]] = 1
+            encoded[hot < 0, start : start + len(kept)] = 1 / max(1, len(kept))
             start += len(kept) + pooled
         return encoded
 

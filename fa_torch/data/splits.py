@@ -70,7 +70,7 @@ class Strata:
         n_parts = n_parts or max(2, len(sizes))
         if len(sizes) < n_parts:
             raise UserError(
-                f"{key} needs at least {n_parts} {self._units()}, and there are {len(sizes)}. Use fewer folds."
+                f"{key} needs at least {n_parts} {self._units()}, and there are {len(sizes)} outside the test."
             )
         index = np.arange(len(sizes))
         if self.times is not None:

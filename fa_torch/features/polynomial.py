@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import combinations_with_replacement
+from itertools import accumulate
 from math import comb
 
 import numpy as np
@@ -14,9 +14,20 @@ from fa_torch.errors import UserError, suggest
 Term = tuple[int, ...]  # The inputs that a term multiplies, in order, each as often as its power.
 
 
-def all_terms(n_in: int, degree: int, cross: bool = True, key: str = "model.degree") -> list[Term]:
-    """Every product of 1 to `degree` inputs, or without `cross` every power, by rising degree."""
-    count = comb(n_in + degree, degree) - 1 if cross else n_in * degree
+def all_terms(
+    n_in: int, degree: int, cross: bool = True, key: str = "model.degree", runs: Sequence[int] = ()
+) -> list[Term]:
+    """Every product of 1 to `degree` inputs, or without `cross` every power, by rising degree.
+
+    runs: the last inputs are runs of one-hot columns this long. No term takes two factors from one run.
+    """
+    n_numbers = n_in - sum(runs)
+    # Terms are counted by how many runs they draw on: ways[k] chooses one column from each of k runs.
+    ways = [1] + [0] * min(degree, len(runs))
+    for size in runs:
+        ways = [1, *(ways[k] + size * ways[k - 1] for k in range(1, len(ways)))]
+    count = sum(n * comb(n_numbers + degree - k, degree - k) for k, n in enumerate(ways)) - 1
+    count = count if cross else n_numbers * degree + sum(runs)
     if count > limits.POLYNOMIAL_TERMS or degree > limits.POLYNOMIAL_DEGREE:
         raise UserError(
             f"{key}: {degree} on {n_in} inputs gives {count:,} terms; the limits are "
@@ -24,8 +35,14 @@ def all_terms(n_in: int, degree: int, cross: bool = True, key: str = "model.degr
             "Lower the degree, use powers only, or choose the terms."
         )
     if not cross:
-        return [(i,) * power for power in range(1, degree + 1) for i in range(n_in)]
-    return [t for power in range(1, degree + 1) for t in combinations_with_replacement(range(n_in), power)]
+        return [(i,) * power for power in range(1, degree + 1) for i in range(n_in if power == 1 else n_numbers)]
+    ends = accumulate(runs, initial=n_numbers)
+    follows = [*range(n_numbers), *(end for size, end in zip((0, *runs), ends, strict=True) for _ in range(size))]
+    terms, last = list[Term](), list[Term]([()])
+    for _ in range(degree):
+        last = [(*term, i) for term in last for i in range(follows[term[-1]] if term else 0, n_in)]
+        terms += last
+    return terms
 
 
 def exponents(terms: Sequence[Term], n_in: int) -> Array:

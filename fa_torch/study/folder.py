@@ -103,9 +103,7 @@ def check_same(folder: Path, study: Study[Any], fingerprint: str) -> dict[str, A
     if record["settings"] != _settings_hash(study, record["keys"]):
         raise UserError(f"{folder} holds a study with other settings. Choose another --out, or remove that folder.")
     if record["data"] != fingerprint:
-        raise UserError(
-            f"the data has changed since {folder} was started. Choose another --out, or remove that folder."
-        )
+        raise UserError(f"the data or your own module has changed since {folder} was started. Choose another --out.")
     return record
 
 
@@ -125,6 +123,11 @@ def start(folder: Path, study: Study[Any], fingerprint: str, stacks: list[list[i
 
 def write_config(folder: Path, study: Study[Any]) -> None:
     write_text(folder / "config.yaml", text.dump(study.resolved))
+
+
+def owns(folder: Path, path: Path) -> bool:
+    """Whether the path is one of the run's own files."""
+    return any(path.resolve().is_relative_to((folder / name).resolve()) for name in _OWNED)
 
 
 def clear(folder: Path) -> None:

@@ -22,8 +22,8 @@ from fa_torch.study.folder import FORMAT
 from fa_torch.study.task import Findings, Finished, Task
 
 
-class AllDiverged(UserError):
-    pass
+class NoResult(UserError):
+    """The study ran, and nothing of it is worth keeping."""
 
 
 def merge(
@@ -31,8 +31,12 @@ def merge(
 ) -> None:
     scores = task.score(finished)
     if scores.diverged.all() and (remedy := task.remedy()):
-        raise AllDiverged(f"Every member diverged. {remedy}")
+        raise NoResult(f"Every member diverged. {remedy}")
     order = results.rank(task, scores)
+    if len(order) > 1 and not scores.diverged.all() and not results.has_score(task, scores, order[0]):
+        raise NoResult(
+            f"select: {task.study.select} is undefined for every setting on these rows. Select by another metric."
+        )
     conclusion = task.conclude(Findings(order[0], scores, finished, folder, driver.further))
     results.write_tables(task, scores, order, conclusion.metrics, folder)
 

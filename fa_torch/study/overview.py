@@ -64,11 +64,17 @@ def parameter_studies(task: Task[Any], scores: Scores, order: list[int]) -> list
             x = [task.settings[index].swept[name] for index in indices]
             y, low, high = np.array([scores.settings[index][select] for index in indices]).T
             series.append(Series(label=label or select, x=x, y=y, low=low, high=high, style="marked"))
-            if len(lines) == 1 and companion != select:
+            if len(lines) == 1 and companion != select and all(companion in scores.settings[i] for i in indices):
                 trained = [scores.settings[index][companion].value for index in indices]
                 series.append(Series(label=companion, x=x, y=trained, style="dashed"))
         drawn = [y for line in series if line.style == "marked" for y in line.y if np.isfinite(y)]
-        log_y = _spans_decades(drawn, 1.7)
+        log_y, limits = _spans_decades(drawn, 1.7), None
+        if log_y and len(lines) > 1:  # Settings that blew up would flatten those that are worth comparing.
+            least, usual = min(drawn), float(np.median(drawn))
+            top = max(2 * least, min(20 * least, 3 * usual - 2 * least))
+            log_y, limits = False, (least - 0.05 * (top - least), top)
+        elif log_y:
+            limits = min(drawn) / 30, min(max(drawn), min(drawn) * 1e6) * 3
         plots.append(
             Plot(
                 name=f"sweep_{place}",
@@ -78,7 +84,7 @@ def parameter_studies(task: Task[Any], scores: Scores, order: list[int]) -> list
                 series=series,
                 log_x=_spans_decades([x for line in series for x in line.x], 1.4),
                 log_y=log_y,
-                y_limits=(min(drawn) / 30, min(max(drawn), min(drawn) * 1e6) * 3) if log_y else None,
+                y_limits=limits,
             )
         )
     return plots

@@ -27,6 +27,10 @@ def rank(task: Task[Any], scores: Scores) -> list[int]:
     return list(np.lexsort((values, diverged_counts(task, scores) > 0, np.isnan(values))).tolist())
 
 
+def has_score(task: Task[Any], scores: Scores, setting: int) -> bool:
+    return not np.isnan(scores.settings[setting].get(task.study.select, _NONE).value)
+
+
 def swept_keys(task: Task[Any]) -> list[str]:
     return list(dict.fromkeys(name for setting in task.settings for name in setting.swept))
 

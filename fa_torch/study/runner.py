@@ -11,7 +11,7 @@ from fa_torch.study.board import Board
 from fa_torch.study.checkpoints import Checkpoints, Plan, named
 from fa_torch.study.driver import Driver
 from fa_torch.study.folder import Run
-from fa_torch.study.merge import AllDiverged, merge
+from fa_torch.study.merge import NoResult, merge
 from fa_torch.study.ranks import Ranks, join
 from fa_torch.study.task import Task
 from fa_torch.study.watcher import Watcher
@@ -49,7 +49,7 @@ def train_and_merge(task: Task[Any], folder: Path, plan: Plan, watcher: Watcher,
     try:
         merge(task, folder, driver.train(plan), driver, board, started)
     except UserError as error:
-        if isinstance(error, AllDiverged) or not Checkpoints(folder).exist():
+        if isinstance(error, NoResult) or not Checkpoints(folder).exist():
             folders.clear(folder)
         raise
     except KeyboardInterrupt:

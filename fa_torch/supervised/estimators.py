@@ -43,13 +43,14 @@ def _has_text(x: Any) -> bool:
 class _Estimator(BaseEstimator):  # type: ignore[misc]
     """Each parameter is the config key of that name, and None leaves its default.
 
+    Without `model`, `hidden` implies a network and `degree` a polynomial; otherwise it is linear.
     Parameters that do not apply to the model are ignored, so that one grid can search several models.
     `quantile` stands for data.transform: quantile. X may hold NaN, and a DataFrame categories and dates.
     """
 
     def __init__(
         self,
-        model: str = "linear",
+        model: str | None = None,
         *,
         hidden: Sequence[int] | None = None,
         degree: int | None = None,
@@ -83,8 +84,15 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _config(self, task: str) -> SupervisedConfig:
         seed = self.random_state
         seed = seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31)
+        implied = "mlp" if self.hidden is not None else "polynomial" if self.degree is not None else "linear"
         given = {f"{section}.{name}": getattr(self, name) for section, names in _SECTIONS.items() for name in names}
-        given |= {"task": task, "model.name": self.model, "device": self.device, "seed": seed, "data.target": "y"}
+        given |= {
+            "task": task,
+            "model.name": self.model or implied,
+            "device": self.device,
+            "seed": seed,
+            "data.target": "y",
+        }
         given = plain({name: value for name, value in given.items() if value is not None})
         given |= {"validation.folds": None, "data.transform": "quantile" if self.quantile else "none"}
         config, _ = keys.settle(SupervisedConfig, given, SupervisedConfig.defaults, SupervisedConfig.unused)

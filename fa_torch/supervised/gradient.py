@@ -13,6 +13,7 @@ from fa_torch.config.fit import FitConfig
 from fa_torch.data.splits import NON_TEST
 from fa_torch.devices import choose_device, free_bytes, real_type, require_memory
 from fa_torch.models.networks import check_sizes
+from fa_torch.models.probing import require_registered
 from fa_torch.study.task import Curve
 from fa_torch.supervised.fitted import Rescaled, blank_module, custom_module, job_tally, linear_module
 from fa_torch.supervised.problem import ENCODING_KEYS, Features, Job
@@ -70,7 +71,9 @@ class GradientMethod:
         """Refuse a setting that cannot run, before any work starts."""
         width = job.problem.width(job.config, NON_TEST)
         if job.config.model.name == "custom":
-            self.shares_batches &= not list(_custom_start(job, width, 0).buffers())  # Ranks' would differ.
+            first, second = (_custom_start(job, width, start) for start in (0, 1))
+            require_registered(first, second)
+            self.shares_batches &= not list(first.buffers())  # Ranks' would differ.
         require_memory(
             sum(self._bytes(job)), f"One member with {width:,} features", "Use a smaller model, or fewer restarts."
         )

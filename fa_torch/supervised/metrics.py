@@ -102,8 +102,10 @@ def from_tallies(tallies: Array, classify: bool) -> dict[str, Array]:
             "log_loss": tallies[..., 1] / count,
             "accuracy": hits.sum(axis=-1) / count,
             "auc": tallies[..., -2],
-            "balanced_accuracy": balanced,
-            "precision": precision[..., 1] if two else precision.sum(axis=-1) / present,
+            "balanced_accuracy": np.where(present > 1, balanced, np.nan),
+            "precision": np.where(rows[..., 1] + calls[..., 1] > 0, precision[..., 1], np.nan)
+            if two
+            else precision.sum(axis=-1) / present,
             "recall": hits[..., 1] / rows[..., 1] if two else balanced,
             "average_precision": tallies[..., -1],
         }

@@ -14,8 +14,10 @@ from torch import nn
 from fa_torch.arrays import Array, nest, unnest
 from fa_torch.config.supervised import DataConfig, ModelConfig
 from fa_torch.data.columns import Columns, ColumnSpec
+from fa_torch.data.dataset import Label
 from fa_torch.data.encoding import Encoder, batches
 from fa_torch.data.tables import Table, read_for_prediction, write_csv
+from fa_torch.errors import UserError
 from fa_torch.study.files import read_arrays, read_json, write_arrays, write_text
 from fa_torch.supervised.fitted import blank_module
 from fa_torch.supervised.metrics import decide, log_probabilities
@@ -30,17 +32,9 @@ FORMAT = 1
 _CHUNK_CELLS = 2**21
 
 
-def typed_labels(classes: tuple[str, ...], spec: ColumnSpec) -> Array:
-    """The classes as the user had them: whole numbers, numbers, booleans or text."""
-    if set(classes) <= {"true", "false"}:
-        return np.array([name == "true" for name in classes])
-    for kind in (int, float) if spec.numeric else ():
-        try:
-            if all(str(kind(name)) == name or (kind is float and not name.startswith("0")) for name in classes):
-                return np.array([kind(name) for name in classes])
-        except ValueError:
-            continue
-    return np.array(classes, dtype=object)
+def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Unlike a state_dict, this has every buffer."""
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
 @dataclass(frozen=True)
@@ -50,6 +44,7 @@ class Predictor:
     inputs: tuple[ColumnSpec, ...]
     targets: tuple[ColumnSpec, ...]
     class_names: tuple[str, ...]  # In the order of the logits. Of two, the positive one is last.
+    labels: tuple[Label, ...]  # The same, as Python would hold the table's cells.
     threshold: float
     data: DataConfig
     model: ModelConfig
@@ -58,13 +53,13 @@ class Predictor:
     @classmethod
     def of(cls, job: Job, features: Features, module: nn.Module, threshold: float = 0.5) -> "Predictor":
         data, config = job.problem.data, job.config
-        described = data.inputs.specs, data.targets, data.classes
+        described = data.inputs.specs, data.targets, data.spellings or data.classes, data.labels or data.classes
         return cls(module, features.encoder, *described, threshold, config.data, config.model, config.precision)
 
     @property
     def classes(self) -> Array:
         """The labels, in the order of `predict_proba`'s columns."""
-        return typed_labels(self.class_names, self.targets[0])
+        return np.array(self.labels, dtype=object if str in map(type, self.labels) else None)
 
     @torch.no_grad()
     def outputs(self, columns: Columns) -> Array:
@@ -122,7 +117,7 @@ class Predictor:
         return write_csv(out, ((chunk, self.columns(outputs)) for chunk, outputs in self._chunks(rows)))
 
     def save(self, folder: Path) -> None:
-        weights = {name: tensor.numpy() for name, tensor in self.module.state_dict().items()}
+        weights = {name: tensor.detach().numpy() for name, tensor in _tensors(self.module).items()}
         write_arrays(folder / "weights.safetensors", nest("module", weights) | nest("encoder", self.encoder.arrays()))
         document = {
             "format": FORMAT,
@@ -133,6 +128,7 @@ class Predictor:
             "levels": self.encoder.levels,
             "targets": [spec.stated() for spec in self.targets],
             "classes": self.class_names,
+            "labels": self.labels,
             "threshold": self.threshold,
             "data": self.data.model_dump(),
         }
@@ -147,6 +143,23 @@ class Predictor:
         classes = tuple(saved["classes"])
         n_out = len(classes) if len(classes) > 2 else len(targets)
         module = blank_module(model, encoder.width, n_out, saved["terms"], saved["precision"])
-        module.load_state_dict({name: torch.from_numpy(values) for name, values in unnest("module", arrays).items()})
+        weights, tensors = unnest("module", arrays), _tensors(module)
+        if {name: values.shape for name, values in weights.items()} != {n: tuple(t.shape) for n, t in tensors.items()}:
+            raise UserError(
+                f"The weights in {folder} do not fit the model. Has {model.factory} changed since training?"
+            )
+        for name, tensor in tensors.items():
+            tensor.data.copy_(torch.from_numpy(weights[name]))
         data = DataConfig(**saved["data"])
-        return cls(module, encoder, inputs, targets, classes, saved["threshold"], data, model, saved["precision"])
+        return cls(
+            module,
+            encoder,
+            inputs,
+            targets,
+            classes,
+            tuple(saved["labels"]),
+            saved["threshold"],
+            data,
+            model,
+            saved["precision"],
+        )

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -90,9 +89,13 @@ class Problem:
         if fraction is None:
             fraction = 0.2 if several_settings and len(data) >= 100 and validation.test is None else 0.0
         self.splits = Splits.make(self.strata, validation.folds, fraction, config.seed)
-        self.fixed_test = None
+        self.fixed_test = self.test_overlap = None
         if validation.test is not None:
-            self.fixed_test = dataset.like(data, read_for_prediction(validation.test, data.inputs.specs, config.data))
+            table = read_for_prediction(validation.test, data.inputs.specs, config.data)
+            self.fixed_test = dataset.like(data, table)
+            self.test_overlap = dataset.overlap(data, table, validation.group, validation.time)
+            if validation.test == config.data.path:
+                self.test_overlap = "they are the training rows"
         # Sums of squares are taken about this, so that a target far from zero loses no digits.
         self.y_centre = np.median(data.y[self.splits.train(NON_TEST)[:1001]], axis=0)
         self._levels: dict[tuple[int, int, int], tuple[Levels, ...]] = {}
@@ -117,7 +120,8 @@ class Problem:
     def levels(self, config: SupervisedConfig, fold: int) -> tuple[Levels, ...]:
         if not self.data.inputs.levels:
             return ()
-        key = fold, config.data.min_category_rows, config.data.max_categories
+        # A level that a chosen term names must not be pooled away.
+        key = fold, 1 if config.model.terms else config.data.min_category_rows, config.data.max_categories
         if key not in self._levels:
             self._levels[key] = fit_levels(self.data.inputs, self.splits.train(fold), *key[1:])
         return self._levels[key]
@@ -130,18 +134,12 @@ class Problem:
         key = levels, model.degree, model.cross, str(model.terms)
         if key not in self._terms:
             names = input_names(self.data.inputs, levels)
-            source = [f"number {i}" for i in self.data.inputs.number_names]
-            source += [str(place) for place, own in enumerate(levels) for _ in own.names]
-            first = len(self.data.inputs.number_names)
-            self._terms[key] = (
-                parse_terms(model.terms, names)
-                if model.terms is not None
-                else [
-                    term
-                    for term in all_terms(len(names), model.degree, model.cross)
-                    if not any(a >= first and source[a] == source[b] for a, b in pairwise(term))
-                ]
-            )
+            if model.terms is not None:
+                self._terms[key] = parse_terms(model.terms, names)
+            else:
+                self._terms[key] = all_terms(
+                    len(names), model.degree, model.cross, runs=[len(own.names) for own in levels]
+                )
         return self._terms[key]
 
     def width(self, config: SupervisedConfig, fold: int) -> int:

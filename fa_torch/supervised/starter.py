@@ -58,8 +58,11 @@ def _grids(data: Dataset) -> tuple[dict[str, Any], list[tuple[str, dict[str, lis
 
 
 def _validation(roles: Roles, n_rows: int) -> list[str]:
-    lines = ["validation:", f"  folds: {min(5 if n_rows < 200_000 else 3, n_rows)}"]
-    if n_rows >= 100:
+    units = min([n_rows, *roles.repeating.values()])
+    lines = ["validation:", f"  folds: {min(5 if n_rows < 200_000 else 3, units)}"]
+    if units < 10:
+        lines.append("  test_fraction: 0  # Too few to set any aside.")
+    elif n_rows >= 100:
         lines.append("  test_fraction: 0.2  # Untouched until the winner is chosen.")
     for name in roles.repeating:
         lines.append(f"  group: {text.inline(name)}  # This ID repeats, so its rows stay together in every split.")

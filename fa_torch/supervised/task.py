@@ -10,6 +10,7 @@ from fa_torch.config.study import Study, check_members
 from fa_torch.config.supervised import SupervisedConfig
 from fa_torch.data.splits import NON_TEST
 from fa_torch.errors import UserError
+from fa_torch.imports import source_hash
 from fa_torch.solvers.fits import FAILURES
 from fa_torch.solvers.logistic import STALLED
 from fa_torch.study.intervals import Estimate
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from fa_torch.supervised.gradient import GradientMethod
+
+
+_THRESHOLD_FOLDS = 10  # More folds than this share their thresholds.
 
 
 def method_for(jobs: list[Job]) -> "ExactMethod | GradientMethod":
@@ -57,6 +61,7 @@ class SupervisedTask(Task[SupervisedConfig]):
         if count > 2 and any(setting.config.threshold != 0.5 for setting in self.settings):
             raise UserError(f"threshold needs two classes, and there are {count}. Remove it.")
         self.fingerprint = "".join(data.fingerprint() for p in problems for data in (p.data, p.fixed_test) if data)
+        self.fingerprint += "".join(sorted({source_hash(s.config.model.factory) for s in self.settings}))
         self.notes = describe_data(self.jobs[0])
         self.shares_batches = all(method.shares_batches for method in self._methods.values())
         self.thresholds = [0.5 if s.config.threshold == "auto" else s.config.threshold for s in self.settings]
@@ -120,16 +125,19 @@ class SupervisedTask(Task[SupervisedConfig]):
         return all_rows[order], np.repeat([job.fold for job in jobs], list(map(len, rows)))[order], outputs[order]
 
     def _choose_threshold(self, index: int, places: Array, valid: Array) -> None:
-        """Tally a setting's validation rows again, at the threshold that suits its out-of-fold predictions."""
+        """Choose a setting's threshold, and tally each fold again at the one that the other folds would choose."""
         chosen = []
         for own in places:
-            rows, _, outputs = self.out_of_fold(own)
-            labels = self.jobs[own[0]].problem.data.y
-            chosen.append(best_threshold(outputs[:, 0], labels[rows, 0]))
+            rows, folds, outputs = self.out_of_fold(own)
+            y = self.jobs[own[0]].problem.data.y[rows]
+            chosen.append(best_threshold(outputs[:, 0], y[:, 0]))
+            others = [folds % _THRESHOLD_FOLDS != fold for fold in range(min(len(own), _THRESHOLD_FOLDS))]
+            thresholds = np.array([best_threshold(outputs[some, 0], y[some, 0]) for some in others])
             for place in own[np.isfinite(valid[own, 0])]:
-                (outcome, row), job = self.outcomes[place], self.jobs[place]
-                y = labels[job.problem.splits.valid(job.fold)]
-                valid[place] = tally(outcome["valid_outputs"][row, None, : len(y)], y, None, np.array(chosen[-1:]))
+                fold = self.jobs[place].fold
+                valid[place] = tally(
+                    outputs[None, folds == fold], y[folds == fold], None, thresholds[[fold % _THRESHOLD_FOLDS]]
+                )
         self.thresholds[index] = float(np.median(chosen))
 
     def score(self, finished: list[Finished]) -> Scores:

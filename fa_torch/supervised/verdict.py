@@ -32,7 +32,7 @@ def scores(y: Array, outputs: Array, problem: Problem, threshold: float) -> dict
 
 
 def _wilson(share: float, count: float) -> Estimate:
-    if not count > 0:
+    if not (count > 0 and share == share):
         return Estimate(share)
     middle = (share + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
     margin = _Z * np.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
@@ -116,8 +116,7 @@ def in_words(
         else "the mean"
     )
     lead = [name for name in lead if name in found and found[name].value == found[name].value]
-    if not lead:
-        return []
+    lead = lead or ["accuracy" if data.classes else "rmse"]
     first = WORDS.get(lead[0], lead[0].replace("_", " "))
     return [
         f"{where}: {', '.join(map(said, lead))}.",

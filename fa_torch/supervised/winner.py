@@ -71,7 +71,7 @@ def _write_out_of_fold(
     data = job.problem.data
     columns = {"row": data.rows[rows], "fold": folds}
     if data.classes:
-        columns["actual"] = np.array(data.classes, dtype=object)[data.y[rows, 0].astype(int)]
+        columns["actual"] = np.array(final.class_names, dtype=object)[data.y[rows, 0].astype(int)]
     else:
         names = ["actual"] if len(data.targets) == 1 else [f"actual_{spec.name}" for spec in data.targets]
         columns |= dict(zip(names, data.y[rows].T, strict=True))
@@ -135,6 +135,10 @@ def conclude(task: "SupervisedTask", findings: Findings) -> Conclusion:
             conclusion.metrics |= dict(
                 zip((f"test_{name}{end}" for end in ("", "_low", "_high")), estimate, strict=True)
             )
+        if problem.test_overlap:
+            where = f"On {len(test):,} test rows, which flatter it because {problem.test_overlap}"
+        if task.classify and np.ptp(test.y) == 0:
+            where += ", all of one class"
     if scored is None:
         headline.append("No rows were held out, so these scores say nothing about new data.")
     else:

@@ -64,6 +64,8 @@ class ModuleLearner(AutogradLearner):
         self.fewest_rows = 2 if normalises else 1
         # Padding rows would enter batch statistics, and vmap cannot write to buffers.
         self._batched = len(self) > 1 and not normalises and not list(self.module.buffers())
+        # functional_call does not put back the weights of a layer that is used twice.
+        self._batched &= len(list(module.named_modules(remove_duplicate=False))) == len(list(module.modules()))
         self._tried = False
         self._members = [self.layout.views(weights) for weights in self.weights]
         self._leaves = [self._tensors[place] for place in self._learned]

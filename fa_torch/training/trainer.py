@@ -36,7 +36,7 @@ def _as_array(values: Any, name: str, real: type) -> Array:
     except (TypeError, ValueError) as error:
         raise UserError(f"{name} should be an array of numbers: {error}") from None
     if array.ndim == 0 or len(array) == 0:
-        raise UserError(f"{name} has no rows.")
+        raise UserError(f"{name} has no rows. One row is written x[i : i + 1], y[i : i + 1].")
     if not np.isfinite(array).all():
         row = np.isfinite(array.reshape(len(array), -1)).all(axis=1).argmin()
         raise UserError(f"{name}[{row}] is not finite in {real.__name__}. Fill it in, or leave the row out.")
@@ -150,7 +150,8 @@ class Trainer:
             )
             x, y = (values[np.argsort(watched, kind="stable")] for values in (x, y))
         problem = Problem(x[None], y[None], np.array([[(~watched).sum(), watched.sum(), 0]]), loss)
-        starts = self._starts()
+        l1, l2 = fit.penalties(len(x) - int(watched.sum()), self._linear and loss != codes.SQUARED)
+        fit, starts = fit.model_copy(update={"l1": l1, "l2": l2}), self._starts()
         steps = fit.epochs * (1 if fit.batch_size == "full" else len(x) / fit.batch_size)
         seconds = fit.epochs * len(x) * len(starts) * Network((starts.shape[1], 1)).row_seconds()
         device = self._device(seconds, steps)

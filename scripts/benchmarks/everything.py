@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import everyday_agents  # noqa: F401  (Importing it adds its cases.)
 from everyday import CASES, FOLDER, case, rows, trained
 from timing import timed
 

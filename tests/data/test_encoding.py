@@ -15,7 +15,7 @@ def test_imputing_scaling_and_levels_come_from_the_training_rows_alone():
     table = columns(x=[1.0, np.nan, 5.0, 3.0, 1000.0, np.nan], same=[2.0] * 4 + [9.0] * 2, kind=[*"abab", "c", "a"])
     encoded = Encoder.fit(table, np.arange(4)).transform(table)
     assert encoded[:, 0] * 2**0.5 == pytest.approx([-2, 0, 2, 0, 997, 0])
-    assert encoded[:, 1:].tolist() == [[0, 1, 0], [0, 0, 1], [0, 1, 0], [0, 0, 1], [0, 0, 0], [0, 1, 0]]
+    assert encoded[:, 1:].tolist() == [[0, 1, 0], [0, 0, 1], [0, 1, 0], [0, 0, 1], [0, 0.5, 0.5], [0, 1, 0]]
 
 
 def test_rare_and_unseen_levels_are_pooled():

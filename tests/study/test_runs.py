@@ -106,7 +106,7 @@ def test_changed_data_is_refused_but_a_moved_file_is_not(houses, tmp_path):
 
     assert run("a.csv").summary == run("b.csv").summary
     houses.loc[0, "area"] += 1
-    with pytest.raises(ValueError, match="data has changed"):
+    with pytest.raises(ValueError, match="has changed since"):
         run("a.csv")
 
 

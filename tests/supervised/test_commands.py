@@ -59,9 +59,10 @@ def test_predict_names_a_missing_column_and_never_overwrites_its_input(cli, trai
     houses.to_csv(path := tmp_path / "all.csv", index=False)
     before = path.read_bytes()
     assert cli("predict", run.path, path, "--out", path)[0] == 2 and path.read_bytes() == before
+    assert cli("predict", run.path, path, "--out", run.path / "model" / "model.json")[0] == 2
 
 
-@pytest.mark.parametrize("labels", [["cheap", "dear"], [10, 2], [False, True], ["007", "08"], [0.5, 1.5]])
+@pytest.mark.parametrize("labels", [["cheap", "dear"], [10, 2], [False, True], ["007", "08"], [0.5, 1.5], ["1", "2"]])
 def test_classes_come_out_as_the_users_own_labels(train, houses, labels):
     frame = houses.assign(price=np.array(labels)[(houses.area > 150).to_numpy(int)])
     model = fa_torch.load(train("classification", frame, data={"target": "price"}))
@@ -76,6 +77,26 @@ def test_init_groups_by_an_id_that_repeats_and_orders_by_a_date(cli, houses, tmp
     )
     dated = houses.assign(sold=pd.date_range("2020-01-01", periods=203))
     assert initial(cli, dated, tmp_path, "price")[0]["validation"]["time"] == "sold"
+
+
+@pytest.mark.parametrize("count", [8, 30])
+def test_init_groups_by_patient_though_they_are_few_or_one_is_missing(cli, houses, tmp_path, count):
+    frame = houses.assign(patient_id=[None, *(f"P{i % count}" for i in range(202))])
+    assert initial(cli, frame, tmp_path, "price")[0]["validation"]["group"] == "patient_id"
+    assert cli("train", tmp_path / "study.yaml", "fit.epochs=1", "report=false", "--out", tmp_path / "run")[0] == 0
+
+
+def test_init_keeps_a_smooth_curves_input_and_drops_a_flag_that_is_empty_for_one_class(cli, houses, tmp_path):
+    curve = pd.DataFrame({"hours": np.arange(1, 41), "rain": houses.area[:40]}).eval("y = hours ** 3 + hours")
+    assert "drop" not in initial(cli, curve, tmp_path, "y")[0]["data"]
+    frame = houses.assign(price=houses.area > 100, sold=np.where(houses.area > 100, "yes", None))
+    assert initial(cli, frame, tmp_path, "price")[0]["data"]["drop"] == ["sold"]
+
+
+def test_predicted_classes_are_spelled_as_in_the_file(cli, train, houses, tmp_path):
+    houses.assign(price=np.where(houses.area > 150, "TRUE", "FALSE")).to_csv(path := tmp_path / "t.csv", index=False)
+    run = train("classification", data={"path": path, "target": "price"})
+    assert set(pd.read_csv(StringIO(cli("predict", run.path, path)[1]), dtype=str).prediction) == {"TRUE", "FALSE"}
 
 
 def test_init_chooses_the_threshold_for_a_rare_class_and_the_report_leads_with_recall(cli, tmp_path):

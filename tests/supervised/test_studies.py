@@ -145,7 +145,9 @@ def test_a_chosen_threshold_finds_a_rare_class(train):
     )
     rows = out_of_fold(chosen)
     false, true, _ = metrics.roc_curve(rows.actual, rows.probability_1)
-    assert chosen.summary["best"]["metrics"]["valid_balanced_accuracy"] == pytest.approx((1 + (true - false).max()) / 2)
+    assert metrics.balanced_accuracy_score(rows.actual, rows.prediction) == pytest.approx(
+        (1 + (true - false).max()) / 2
+    )
     model = fa_torch.load(chosen)
     assert (model.predict(frame) == (model.predict_proba(frame)[:, 1] > chosen.summary["threshold"])).all()
 
@@ -261,3 +263,74 @@ def test_cuda_agrees_with_the_cpu(train, task, family):
     )
     assert cuda.summary["device"] == "cuda"
     pd.testing.assert_frame_equal(cpu.results, cuda.results, rtol=1e-5)
+
+
+def test_a_chosen_threshold_finds_nothing_in_noise(train):
+    frame, found = labelled(500), []
+    for seed in range(15):
+        frame["y"] = np.random.default_rng(seed).permutation(500) < 10
+        found.append(
+            train("classification", frame, data={"target": "y"}, threshold="auto").results.valid_balanced_accuracy[0]
+        )
+    assert np.mean(found) == pytest.approx(0.5, abs=0.05)
+
+
+def test_settings_can_be_selected_by_recall_but_not_by_an_undefined_metric(train):
+    config = {"data": {"target": "y"}, "sweep": {"fit.l2": [100, 1, 0.01]}}
+    run = train("classification", labelled(200), threshold="auto", select="valid_recall", **config)
+    assert run.summary["best"]["metrics"]["valid_recall"] == pytest.approx(run.results.valid_recall.max())
+    frame = labelled(60).eval("g = 2 * (index % 3) + y")
+    with pytest.raises(ValueError, match="valid_auc is undefined"):
+        train("classification", frame, validation={"group": "g", "folds": "loo"}, select="valid_auc", **config)
+
+
+def test_a_polynomial_multiplies_no_two_levels_of_one_category(train):
+    frame = labelled(900).assign(c=[f"level {i % 90}" for i in range(900)]).drop(columns="d")
+    run = train(
+        frame=frame, data={"target": "y"}, model={"name": "polynomial", "degree": 3}, validation={"folds": None}
+    )
+    assert run.summary["terms"] == 10 + 90 * 6  # Terms in a and b up to degree 3, and up to 2 beside each level.
+
+
+def test_a_test_file_that_shares_groups_is_not_called_untouched(train, houses, tmp_path):
+    houses[:20].to_csv(tmp_path / "test.csv", index=False)
+    run = train(
+        frame=houses[20:],
+        data={"target": "price"},
+        validation={"folds": 3, "group": "town", "test": tmp_path / "test.csv"},
+    )
+    assert "3 of their values of town are in the training rows" in (run.path / "report.json").read_text()
+
+
+OWN = """
+import torch
+from torch import nn
+class Waves(nn.Linear):
+    def __init__(self, n_in, n_out, registered):
+        super().__init__(32, n_out)
+        if registered:
+            self.register_buffer("waves", torch.randn(n_in, 32), persistent=False)
+        else:
+            self.waves = torch.randn(n_in, 32)
+    def forward(self, x):
+        return super().forward((x @ self.waves).sin())
+def twice(n_in, n_out):
+    shared = nn.Linear(4, 4)
+    return nn.Sequential(nn.Linear(n_in, 4), shared, nn.Tanh(), shared, nn.Linear(4, n_out))
+"""
+
+
+@pytest.mark.parametrize(("name", "kwargs"), [("Waves", {"registered": True}), ("twice", {})])
+def test_a_users_module_is_saved_whole(train, tmp_path, name, kwargs):
+    (tmp_path / "own.py").write_text(OWN)
+    frame, model = labelled(80), {"factory": f"{tmp_path}/own:{name}", "kwargs": kwargs}
+    run = train(frame=frame, data={"target": "y"}, model=model, fit={"epochs": 3}, validation={"folds": None}, seeds=2)
+    assert np.mean((fa_torch.load(run).predict(frame) - frame.y) ** 2) == pytest.approx(
+        run.members.train_mse[0], rel=1e-5
+    )
+    with pytest.raises(ValueError, match="waves is drawn at random"):
+        train(
+            frame=frame,
+            data={"target": "y"},
+            model={"factory": f"{tmp_path}/own:Waves", "kwargs": {"registered": False}},
+        )

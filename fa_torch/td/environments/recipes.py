@@ -15,7 +15,7 @@ from fa_torch.arrays import Array
 from fa_torch.config.td import EnvConfig
 from fa_torch.errors import UserError
 from fa_torch.features.space import Input
-from fa_torch.imports import find
+from fa_torch.imports import find, load_module
 from fa_torch.td.environments.description import Environment
 from fa_torch.td.states import flatten
 from fa_torch.td.workers import pickler
@@ -68,11 +68,7 @@ def _located(name: str) -> str:
     place, colon, own = name.rpartition(":")
     if not colon:
         return name
-    try:
-        module = find(f"{place}:__dir__", "env.id").__self__  # type: ignore[attr-defined]
-    except UserError as error:
-        raise UserError(str(error).replace(":__dir__", "")) from error
-    return f"{module.__name__}:{own}"
+    return f"{load_module(place, 'env.id').__name__}:{own}"
 
 
 def _for_workers(config: EnvConfig, env: Any) -> Recipe | None:

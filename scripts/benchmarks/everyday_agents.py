@@ -1,0 +1,63 @@
+"""Agents on shapes that their own benchmarks do not use. The cases are as in everyday.py."""
+
+import numpy as np
+from everyday import case
+from timing import study
+
+LOW, SPAN = np.array([-1.2, -0.07]), np.array([1.7, 0.14])
+STEPS = 4000
+
+
+def numpy_sarsa(n_seeds, features, lr, decay):
+    """SARSA(λ) on mountain car, with all seeds in each NumPy operation. Returns the mean steps of an episode."""
+    rng, own, episodes = np.random.default_rng(0), np.arange(n_seeds), 0
+
+    def start():
+        return np.column_stack([rng.uniform(-0.6, -0.4, n_seeds), np.zeros(n_seeds)])
+
+    state, action = start(), rng.integers(3, size=n_seeds)
+    phi = features((state - LOW) / SPAN)
+    weights, trace = np.zeros((2, n_seeds, 3, phi.shape[1]))
+    for _ in range(STEPS):
+        speed = np.clip(state[:, 1] + 0.001 * (action - 1) - 0.0025 * np.cos(3 * state[:, 0]), -0.07, 0.07)
+        place = np.maximum(state[:, 0] + speed, -1.2)
+        done = place >= 0.5
+        state = np.where(done[:, None], start(), np.column_stack([place, speed * (place > -1.2)]))
+        later = features((state - LOW) / SPAN)
+        values = (weights @ later[:, :, None])[:, :, 0]
+        chosen = (values + 1e-12 * rng.random(values.shape)).argmax(axis=1)
+        error = -1 + ~done * values[own, chosen] - np.einsum("md,md->m", weights[own, action], phi)
+        trace *= decay
+        trace[own, action] += phi
+        weights += (lr * error)[:, None, None] * trace
+        trace[done] = 0
+        phi, action, episodes = later, chosen, episodes + done.sum()
+    return n_seeds * STEPS / episodes
+
+
+def sarsa(n_seeds, basis, features, lr):
+    agent = {"name": "sarsa", "lr": lr, "trace_decay": 0.8, "trace": "accumulating", "discount": 1, "epsilon": 0}
+    config = {"task": "td", "env": "mountain_car", "features": basis, "agent": agent, "greedy_episodes": 0}
+    return (
+        lambda: n_seeds * STEPS / study(config | {"seeds": n_seeds, "steps": STEPS})["episodes"],
+        "NumPy, seeds batched",
+        lambda: numpy_sarsa(n_seeds, features, lr, 0.8),
+    )
+
+
+@case(3, 300)
+def td_fourier_features(n_seeds):
+    waves = np.pi * np.indices((6, 6)).reshape(2, -1)
+    return sarsa(n_seeds, {"name": "fourier", "order": 5}, lambda unit: np.cos(unit @ waves), 0.005)
+
+
+@case(3, 300)
+def td_tiles_with_traces(n_seeds):
+    offsets = np.arange(6)[:, None] * [1, 3] % 6 / 6
+
+    def tiles(unit):
+        cells = (unit[:, None] * 7 + offsets).astype(int) @ [8, 1] + 64 * np.arange(6)
+        np.put_along_axis(phi := np.zeros((len(unit), 384)), cells, 1, axis=1)
+        return phi
+
+    return sarsa(n_seeds, {"name": "tiles", "tilings": 6, "tiles": 7}, tiles, 0.03)
