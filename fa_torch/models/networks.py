@@ -42,11 +42,11 @@ class Linear(nn.Linear):
 
 def expand(x: Tensor, table: Tensor) -> Tensor:
     """The value of each term. x: (..., D), and table: (T, degree) as `factors` makes it. Returns (..., T)."""
-    padded = nn.functional.pad(x, (0, 1), value=1.0)
-    terms = padded[..., table[:, 0]]
+    padded = nn.functional.pad(x, (0, 1), value=1.0).movedim(-1, 0).contiguous()  # Whole rows copy fastest.
+    terms = padded.index_select(0, table[:, 0])
     for column in range(1, table.shape[1]):
-        terms = terms * padded[..., table[:, column]]
-    return terms
+        terms = terms * padded.index_select(0, table[:, column])
+    return terms.movedim(0, -1)
 
 
 class Polynomial(nn.Module):

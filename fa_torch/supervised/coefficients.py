@@ -1,5 +1,6 @@
 """A linear or polynomial model's coefficients in the data's own units."""
 
+import math
 from collections import defaultdict
 from decimal import Decimal, localcontext
 from pathlib import Path
@@ -27,6 +28,9 @@ class Coefficients(NamedTuple):
 
 def multiply_out(terms: list[Term], weights: Array, centre: Array, gain: Array) -> Array:
     """Σ w Π (x - centre) gain, as coefficients of the same products of x. The terms include (), the constant."""
+    if len(terms) > _REFINED_CELLS and terms[1:] == [(i,) for i in range(len(centre))]:
+        slopes = weights[1:] * gain  # A wide linear model has nothing to expand.
+        return np.array([math.fsum([weights[0], *-slopes * centre]), *slopes])
     with localcontext(prec=80):  # Far from zero, the sums cancel many digits.
         found = {term: Decimal(weight) for term, weight in zip(terms, weights.tolist(), strict=True)}
         users = defaultdict(list)

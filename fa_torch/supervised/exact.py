@@ -15,7 +15,7 @@ from fa_torch.data.splits import NON_TEST
 from fa_torch.devices import choose_device, require_memory
 from fa_torch.solvers.chunks import is_small, product
 from fa_torch.solvers.fits import Fits, fit_classes, fit_regression
-from fa_torch.solvers.roots import System, squared_errors
+from fa_torch.solvers.roots import squared_errors
 from fa_torch.study.intervals import margin_of
 from fa_torch.study.task import Curve
 from fa_torch.supervised.factors import Factors
@@ -129,24 +129,34 @@ class ExactStack:
         self._done += 1
 
     def _fit_fold(self, places: Array) -> None:
-        top = self._jobs[places[self._widths[places].argmax()]]
+        data, widths = self._problem.data, self._widths[places]
+        top = self._jobs[places[widths.argmax()]]
         whole, train_root = self._factors.system(top)
-        for width in np.unique(self._widths[places]):
-            own = places[self._widths[places] == width]
-            jobs, system = [self._jobs[place] for place in own], whole.first(width)
-            l1, l2 = _penalties(jobs, system.n_rows)
-            if self._problem.data.classes:
-                fits = self._classify(top, own, system, l1, l2)
+        solutions = train_root.new_zeros(len(places), 1 + widths.max(), data.n_out)
+        for width in np.unique(widths):  # A polynomial of lower degree has the first terms of a higher one.
+            some = np.flatnonzero(widths == width)
+            own, system = places[some], whole.first(width)
+            l1, l2 = _penalties([self._jobs[place] for place in own], system.n_rows)
+            if data.classes:
+                train = self._problem.splits.train(top.fold)
+                labels = torch.as_tensor(data.y[train, 0], device=self.device).long()
+                fits = fit_classes(system, self._factors.chunks(top, train), labels, data.n_out, l1, l2)
             else:
                 fits = fit_regression(system, l1, l2)
-                self._score(top, own, train_root, fits.solutions)
-                if top.fold == NON_TEST and has_closed_form(top.config) and self._left_out:
-                    self._leave_one_out(top, own, fits, l2)
+            solutions[some, : 1 + width] = fits.solutions
             self._record(own, diverged=fits.status, rank=fits.rank)
-            if self._keep:
-                self._record(own, weights=fits.solutions.cpu().numpy())
-                means = (train_root[:, 0] @ train_root[:, 1 : 1 + width] / system.n_rows).cpu().numpy()
-                self._record(own, means=np.tile(means[:, None], (len(own), 1, 1)))
+            if self._closed_form(top):
+                self._leave_one_out(top, own, fits, l2)
+        if data.classes:
+            self._score_classes(top, places, solutions)
+        elif not self._closed_form(top):
+            self._score(top, places, train_root, solutions)
+        if self._keep:
+            means = (train_root[:, 0] @ train_root[:, 1 : solutions.shape[1]] / whole.n_rows).cpu().numpy()
+            self._record(places, weights=solutions.cpu().numpy(), means=np.tile(means[:, None], (len(places), 1, 1)))
+
+    def _closed_form(self, job: Job) -> bool:
+        return self._left_out and job.fold == NON_TEST and has_closed_form(job.config)
 
     def _predict(self, top: Job, rows: Array, solutions: Tensor) -> Array:
         """(P, rows, K), for a regression still about its shift."""
@@ -155,21 +165,16 @@ class ExactStack:
         parts = list(self._factors.chunks(top, rows).map(lambda chunk, _: product(flat.T, chunk[:, :width].T)))
         return torch.cat(parts, dim=1).view(count, n_out, -1).transpose(1, 2).cpu().numpy()
 
-    def _classify(self, top: Job, places: Array, system: System, l1: Array, l2: Array) -> Fits:
+    def _score_classes(self, top: Job, places: Array, solutions: Tensor) -> None:
         data, splits = self._problem.data, self._problem.splits
         train, valid = splits.train(top.fold), splits.valid(top.fold)
-        labels = torch.as_tensor(data.y[train, 0], device=self.device).long()
-        fits = fit_classes(system, self._factors.chunks(top, train), labels, data.n_out, l1, l2)
         step = max(1, _OUTPUT_VALUES // (len(train) * data.n_out))
         for some in (slice(start, start + step) for start in range(0, len(places), step)):
             jobs = [self._jobs[place] for place in places[some]]
-            self._record(
-                places[some], train_tally=job_tally(jobs, self._predict(top, train, fits.solutions[some]), train)
-            )
+            self._record(places[some], train_tally=job_tally(jobs, self._predict(top, train, solutions[some]), train))
             if len(valid):
-                outputs = self._predict(top, valid, fits.solutions[some])
+                outputs = self._predict(top, valid, solutions[some])
                 self._record(places[some], valid_tally=job_tally(jobs, outputs, valid), valid_outputs=outputs)
-        return fits
 
     def _tally(self, errors: Tensor, rows: Array) -> Array:
         return regression_tally(errors.cpu().numpy(), self._problem.data.y[rows] - self._problem.y_centre)

@@ -88,7 +88,9 @@ class Factors:
         if key != self._key:
             self._key, self._roots = key, {}
         if name not in self._roots:
-            self._roots[name] = roots.root(self.chunks(job, rows), self._penalised)
+            # One-hot columns add up to the constant, which makes a Gram matrix singular.
+            by_gram = self._penalised and not features.encoder.levels
+            self._roots[name] = roots.root(self.chunks(job, rows), by_gram)
         return self._roots[name]
 
     def _by_parts(self, job: Job) -> bool:
