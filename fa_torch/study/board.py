@@ -6,7 +6,6 @@ Events are derived from the stacks' own curves. A resumed study writes them afre
 import re
 import shutil
 import time
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +20,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from fa_torch.config import text
 from fa_torch.study import curves as regroup
 from fa_torch.study.curves import Curves
+from fa_torch.study.intervals import mean_and_margin, mean_of
 from fa_torch.study.task import Task
 
 
@@ -88,12 +88,17 @@ class Board:
         written = self._written[setting]
         for tag, (steps, values) in curves.items():
             start, written[tag] = written.get(tag, 0), len(steps)
-            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                fresh = np.where(np.isfinite(values[:, start:]), values[:, start:], np.nan)
-                means, spreads = np.nanmean(fresh, axis=0).tolist(), np.nanstd(fresh, axis=0).tolist()
-            for step, mean, spread in zip(steps[start:].tolist(), means, spreads, strict=True):
-                if mean == mean:
-                    points[step] |= {tag: mean, f"spread/{tag}": spread} if len(values) > 1 else {tag: mean}
+            fresh = np.where(np.isfinite(values[:, start:]), values[:, start:], np.nan).T
+            mean, margin = mean_and_margin(fresh)
+            lines = {tag: mean}
+            if len(values) > 1:
+                lines[f"spread/{tag}"] = np.sqrt(mean_of(np.square(fresh - mean[:, None])))
+            if self._task.independent:
+                lines |= {f"interval/{tag}/low": mean - margin, f"interval/{tag}/high": mean + margin}
+            for name, line in lines.items():
+                for step, value in zip(steps[start:].tolist(), line.tolist(), strict=True):
+                    if value == value:
+                        points[step][name] = value
         events = [*(_scalars(step, points[step]) for step in sorted(points)), *last]
         folder = self._folder(setting)
         if self._expected[setting] < self._sizes[setting]:

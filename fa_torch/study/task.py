@@ -97,6 +97,7 @@ class Task(ABC, Generic[C]):
 
     step_name = "step"  # What the steps of curves count.
     plotted: tuple[str, ...] | None = None  # The curves that the report draws; None for all.
+    independent = True  # A setting's members are independent, so their mean curve has an interval.
     shares_batches = False  # Whether ranks can train one stack together.
 
     def __init__(self, study: Study[C]) -> None:

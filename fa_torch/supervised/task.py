@@ -41,6 +41,7 @@ def method_for(jobs: list[Job]) -> "ExactMethod | GradientMethod":
 
 class SupervisedTask(Task[SupervisedConfig]):
     step_name = "epoch"
+    independent = False
 
     def __init__(self, study: Study[SupervisedConfig], frame: "pd.DataFrame | None") -> None:
         super().__init__(study)

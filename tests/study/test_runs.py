@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import stats
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import fa_torch
@@ -175,3 +176,10 @@ def test_a_mistake_exits_with_2_and_leaves_nothing_behind(cli, tmp_path, monkeyp
     (tmp_path / "c.yaml").write_text(text.dump({"task": "regression", "data": {"path": "none.csv", "target": "y"}}))
     code, _, error = cli("train", "c.yaml")
     assert code == 2 and "none.csv" in error and error.count("\n") == 1 and not (tmp_path / "runs").exists()
+
+
+def test_tensorboard_has_regrets_interval_over_seeds(train):
+    run = train("bandit", env="ads", rounds=200, seeds=5)
+    last = {tag: value for _, tag, step, value in points(run.path) if step == 200}
+    expected = stats.ttest_1samp(run.members.regret, 0).confidence_interval()
+    assert (last["interval/regret/low"], last["interval/regret/high"]) == pytest.approx(expected, rel=1e-5)
