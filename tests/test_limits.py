@@ -17,6 +17,7 @@ CASES = {
     "model.degree": WDBC + "model: {name: polynomial, degree: 12}",
     "model.hidden": WDBC + "model: {name: mlp, hidden: [100000, 100000]}",
     "GB are free": WDBC + "model: {name: mlp, hidden: [30000, 30000]}",
+    "fewer seeds": "task: regression\ndata: {name: polynomial, size: 1e6}\nmodel: mlp\nseeds: 10000",
     "data.size": "task: regression\ndata: {name: polynomial, size: 1e11}",
     "data.max_categories": "task: regression\ndata: {name: lecture, max_categories: 1e9}",
     "features.tiles": "task: td\nenv: cart_pole\nagent: sarsa\nfeatures: {name: tiles, tiles: 1000}",

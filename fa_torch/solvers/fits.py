@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.threads import each
-from fa_torch.solvers.chunks import Chunks, product
+from fa_torch.compiled.threads import each, one_core
+from fa_torch.solvers.chunks import Chunks, is_small, product
 from fa_torch.solvers.logistic import SEPARABLE, SOLVED, STALLED, Logistic
 from fa_torch.solvers.ridge import Spectrum
 from fa_torch.solvers.roots import System
@@ -56,13 +56,17 @@ def _spectra(system: System, l2: Array) -> Iterator[tuple[Spectrum, Array]]:
         yield spectrum, np.arange(len(l2))
 
 
-def _design(system: System, chunks: Chunks, basis: Tensor | None) -> Chunks:
-    """The training rows in the system's coordinates, turned by the basis, after a column of ones."""
+def _design(system: System, chunks: Chunks, spectrum: Spectrum | None) -> Chunks:
+    """The training rows in the system's coordinates, or else in the spectrum's, after a column of ones."""
+    first = int(system.ones is not None)
+    if spectrum and len(system.z) == system.n_rows:  # The root is the rows themselves.
+        turned = torch.nn.functional.pad(spectrum.u * spectrum.s * system.n_rows**0.5, (first, 0), value=1.0)
+        return Chunks.of(len(turned), turned.shape[1], turned.__getitem__, turned.device)
+    basis = spectrum.v if spectrum else None
 
     def change(chunk: Tensor) -> Tensor:
         z = chunk[:, 1 : 1 + len(system.mean)].sub_(system.mean).mul_(system.gain)
-        ones = chunk[:, : int(system.ones is not None)]
-        return torch.cat([ones.T, (z if basis is None else product(z, basis)).T]).T
+        return torch.cat([chunk[:, :first].T, (z if basis is None else product(z, basis)).T]).T
 
     return chunks.kept(change)
 
@@ -84,15 +88,19 @@ def fit_classes(system: System, chunks: Chunks, labels: Tensor, n_out: int, l1: 
             continue
         # Without l1 the answer lies in the span of the rows, where the problem is small and has full rank.
         spectrum = Spectrum(system, penalised=True) if smooth else None
-        basis = spectrum.v if spectrum and (spectrum.rank < system.z.shape[1] or n_out > 1) else None
-        solver = Logistic(_design(system, chunks, basis), labels, len(present), intercept)
-        for place in places[np.lexsort((-l1[places], -l2[places]))]:
-            theta, status[place] = solver.solve(float(l1[place]), float(l2[place]))
-            if n_out > 1:  # Adding one number to every class changes nothing, so centre what no penalty fixes.
-                loose = slice(None if smooth else intercept)
-                theta[:, loose] -= theta[:, loose].mean(dim=0)
-            found = theta[:, int(intercept) :].T
-            w[place][:, present] = found if basis is None else basis @ found
-            bias[place, present] = theta[:, 0] if intercept else 0.0
-            rank[place] = spectrum.rank if spectrum else np.nan
+        turned = spectrum if spectrum and (spectrum.rank < system.z.shape[1] or n_out > 1) else None
+        design, places = _design(system, chunks, turned), places[np.lexsort((-l1[places], -l2[places]))]
+        solver = Logistic(design, labels, len(present), intercept)
+        with one_core(is_small(len(design), design.width, n_out)):
+            solved, status[places] = zip(*(solver.solve(float(l1[p]), float(l2[p])) for p in places), strict=True)
+        theta = torch.stack(solved)  # (P, K, T)
+        if n_out > 1:  # Adding one number to every class changes nothing, so centre what no penalty fixes.
+            loose = theta[:, :, : None if smooth else int(intercept)]
+            loose -= loose.mean(dim=1, keepdim=True)
+        found = theta[:, :, int(intercept) :]
+        if turned:
+            found = turned.weights(found.flatten(0, 1).T).T.unflatten(0, found.shape[:2])
+        for place, weights, first in zip(places, found, theta, strict=True):
+            w[place][:, present], bias[place, present] = weights.T, first[:, 0] if intercept else 0.0
+        rank[places] = spectrum.rank if spectrum else np.nan
     return Fits(system.on_features(w, bias), status, rank)

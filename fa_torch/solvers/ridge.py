@@ -62,9 +62,11 @@ class Spectrum:
         """Minimise |y - z w|² + penalty |w|² for each penalty, with least norm at 0. (P,) -> (P, T, K)."""
         gain = self.s / (self.s.square() + penalty[:, None])
         scores = gain.T[:, :, None] * (self.u.T @ self.system.y)[:, None]  # (rank, P, K)
-        flat = scores.flatten(1)
-        w = self.v @ flat if "v" in self.__dict__ else product(self.system.z.T, product(self.u / self.s, flat))
-        return w.view(len(w), *scores.shape[1:]).transpose(0, 1)
+        return self.weights(scores.flatten(1)).unflatten(1, scores.shape[1:]).transpose(0, 1)
+
+    def weights(self, scores: Tensor) -> Tensor:
+        """v @ scores, without forming the v of a wide problem. (rank, n) -> (T, n)."""
+        return self.v @ scores if "v" in self.__dict__ else product(self.system.z.T, product(self.u / self.s, scores))
 
     def left_out(self, penalty: Tensor, chunks: Chunks, use: Callable[[Tensor, Tensor], R]) -> Iterator[R]:
         """Leave-one-out without refitting. chunks: the rows of which the system is the root.

@@ -9,6 +9,7 @@ from fa_torch.arrays import Array, State
 from fa_torch.config.study import Study, check_members
 from fa_torch.config.supervised import SupervisedConfig
 from fa_torch.data.splits import NON_TEST
+from fa_torch.devices import require_memory
 from fa_torch.errors import UserError
 from fa_torch.imports import source_hash
 from fa_torch.solvers.fits import FAILURES
@@ -57,6 +58,9 @@ class SupervisedTask(Task[SupervisedConfig]):
         self._methods = {exact: method_for(jobs) for exact, jobs in groups.items() if jobs}
         for job in {id(job.config): job for job in self.jobs}.values():
             self.method(job).check(job)
+        predicting = [job.problem for job in self.jobs if self.classify or job.config.fit.method != "exact"]
+        kept = sum(8 * problem.splits.longest * problem.data.n_out for problem in predicting if problem.splits.n_folds)
+        require_memory(kept, "Keeping every member's out-of-fold predictions", "Use fewer seeds, or a shorter sweep.")
         problems = self._problems.values()
         count = len(self.jobs[0].problem.data.classes)
         if count > 2 and any(setting.config.threshold != 0.5 for setting in self.settings):

@@ -138,7 +138,7 @@ class Trainer:
         if self._exact or fit.method == "exact":
             x, y, loss = self._read(x, y, np.float64)
             layer = next(part for part in self._trained.modules() if isinstance(part, nn.Linear))
-            with one_core(is_small(*x.shape, layer.out_features)):
+            with one_core(is_small(len(x), layer.in_features, layer.out_features)):
                 fit_layer(layer, x, y, loss != codes.SQUARED, fit, self.device)
             return self
         x, y, loss = self._read(x, y, self._real())

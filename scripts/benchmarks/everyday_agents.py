@@ -1,8 +1,14 @@
 """Agents on shapes that their own benchmarks do not use. The cases are as in everyday.py."""
 
+import random
+from bisect import bisect
+from itertools import accumulate
+
 import numpy as np
 from everyday import case
 from timing import study
+
+from fa_torch import Bandit
 
 LOW, SPAN = np.array([-1.2, -0.07]), np.array([1.7, 0.14])
 STEPS = 4000
@@ -61,3 +67,33 @@ def td_tiles_with_traces(n_seeds):
         return phi
 
     return sarsa(n_seeds, {"name": "tiles", "tilings": 6, "tiles": 7}, tiles, 0.03)
+
+
+@case(300, 30_000)
+def live_bandit_of_many_arms(n_rounds):
+    from vowpalwabbit import Workspace
+
+    rng, n_arms = random.Random(0), 25
+    rounds = [({"page": f"p{rng.randrange(12)}", "hour": rng.randrange(24)}, rng.random()) for _ in range(n_rounds)]
+
+    def reward(context, luck, arm):
+        return float(luck < 0.1 + 0.5 * (context["page"] == f"p{arm}"))
+
+    def ours():
+        bandit, total = Bandit(range(n_arms), seed=0), 0.0
+        for context, luck in rounds:
+            decision = bandit.act(context)
+            bandit.reward(decision.id, earned := reward(context, luck, decision.action))
+            total += earned
+        return total / n_rounds
+
+    def theirs():
+        workspace, total = Workspace(f"--quiet --cb_explore {n_arms}"), 0.0
+        for context, luck in rounds:
+            chances = workspace.predict(line := f"| {context['page']} hour:{context['hour']}")
+            arm = min(n_arms - 1, bisect(list(accumulate(chances)), rng.random()))
+            workspace.learn(f"{arm + 1}:{-(earned := reward(context, luck, arm))}:{chances[arm]} {line}")
+            total += earned
+        return total / n_rounds
+
+    return ours, "Vowpal Wabbit", theirs

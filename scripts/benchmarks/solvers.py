@@ -97,6 +97,7 @@ def logistic(shape=TALL, target=2):
 def wide():
     """The same five at 500 x 20,000."""
     for case in (ridge_loo, ridge_folds, lasso, least_squares, logistic):
+        print(f"  {case.__name__}")
         case(WIDE, 1)
 
 
