@@ -107,6 +107,25 @@ class Wordy(Treadmill):
     observation_space = spaces.Text(5)
 
 
+class Scripted(Treadmill):
+    """It returns what it is told to, whether or not that fits its spaces."""
+
+    def __init__(self, first=(0, {}), then=(0, 1.0, True, False, {}), box=False):
+        self.first, self.then = first, then
+        self.observation_space = spaces.Box(-np.inf, np.inf, (2,)) if box else spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        return self.first
+
+    def step(self, action):
+        return self.then
+
+
+class Unseeded(Treadmill):
+    def reset(self):
+        return 0, {}
+
+
 def not_an_environment():
     return 3
 

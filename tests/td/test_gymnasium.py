@@ -143,12 +143,36 @@ def test_given_bounds_fill_in_only_the_missing_ones(train):
         ({"env": {"factory": "Wordy"}}, "observation space Text.* not supported"),
         ({"env": {"factory": "not_an_environment"}}, "should return a gymnasium.Env"),
         ({"env": {"factory": "Treadmill", "kwargs": {"pay": "nan"}}}, "returned the reward nan"),
+        ({"env": {"factory": "Unseeded"}}, r"reset\(\) should take a seed"),
     ],
 )
 def test_what_cannot_be_used_is_refused_by_name(train, own, keys, message):
     env = {name: own(value) if name == "factory" else value for name, value in keys["env"].items()}
     with pytest.raises(ValueError, match=message):
         train(**{**keys, "env": env})
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "message"),
+    [
+        ({"first": [3, {}]}, "outside its observation_space: 3 should be from 0 to 2"),
+        ({"then": [-1, 0, False, False, {}]}, "-1 should be from 0 to 2"),
+        ({"then": [0, 1, True, {}]}, r"step\(\) should return \(observation, reward, terminated, truncated, info"),
+        ({"then": [0, None, True, False, {}]}, "one number as the reward"),
+        ({"box": True, "first": [0.5, 0.5]}, r"reset\(\) should return \(observation, info\)"),
+        ({"box": True, "first": [0.5, {}]}, "observation_space holds 2 numbers"),
+        ({"box": True, "first": [[0, 0], {}], "then": [[0, 0, 0], 1, False, False, {}]}, "holds 2 numbers"),
+    ],
+)
+def test_an_environment_that_breaks_its_interface_is_told_how(train, own, kwargs, message):
+    with pytest.raises(ValueError, match=message):
+        train(env={"factory": own("Scripted"), "kwargs": kwargs}, steps=5)
+
+
+@pytest.mark.parametrize("then", [[3, 2.5, True, False, {}], ["end", [2.5], True, False, {}]])
+def test_a_terminal_observation_may_be_anything_and_a_reward_may_be_an_array_of_one(train, own, then):
+    run = train(env={"factory": own("Scripted"), "kwargs": {"then": then}}, agent={"lr": 1}, episodes=3)
+    assert fa_torch.load(run).value(0) == 2.5
 
 
 def test_a_missing_gymnasium_names_the_install_command(train, monkeypatch):

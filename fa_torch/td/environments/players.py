@@ -12,8 +12,9 @@ import numpy as np
 from fa_torch.arrays import Array, State
 from fa_torch.errors import UserError
 from fa_torch.seeds import seed_sequence
+from fa_torch.td.environments.answers import read_answer, read_reset
 from fa_torch.td.environments.dynamics import CUT, RATIO, REWARD, STATE, TERMINAL
-from fa_torch.td.environments.recipes import Recipe
+from fa_torch.td.environments.recipes import Recipe, inputs
 from fa_torch.td.states import flatten
 from fa_torch.td.workers import Crew, Pool
 
@@ -24,13 +25,16 @@ class Player:
     """One member's environment. It writes each step to the member's mail."""
 
     def __init__(self, recipe: Recipe, seed: int, mail: Array) -> None:
-        self.env, self._name = recipe.make(), recipe.config.id or recipe.config.factory
+        self.env, self._name = recipe.make(), recipe.name
         self._first_seed = int(seed_sequence(seed, "episodes").generate_state(1)[0])
         self._first_action = int(self.env.action_space.start)
         self._x = mail[STATE:]
         self._mail = cast(Any, mail.data)  # Quicker than NumPy for single numbers.
         self._mail[RATIO] = 1.0
         self._plain = self.env.observation_space.shape in ((), self._x.shape)
+        # A basis would take a case that is not in the space for another one.
+        space = enumerate(inputs(self.env.observation_space, "observation"), STATE)
+        self._cases = [(at, float(own.low), float(own.high)) for at, own in space if own.nominal]
         self.resets = 0
         self.actions = array("B" if self.env.action_space.n <= 256 else "I")  # Of this episode.
 
@@ -41,18 +45,31 @@ class Player:
             del self.actions[:]
             self.resets += 1
             # A large odd stride keeps different members from sharing a run of seeds.
-            observation, _ = self.env.reset(seed=(self._first_seed + self.resets * 0x9E3779B1) % 2**31)
-            reward, terminated, truncated = 0.0, False, False
+            answer = self.env.reset(seed=(self._first_seed + self.resets * 0x9E3779B1) % 2**31)
+            self._x[:] = read_reset(self._name, answer, len(self._x))
+            mail[REWARD], terminated, truncated = 0.0, False, False
         else:
             self.actions.append(order)
-            observation, reward, terminated, truncated, _ = self.env.step(order + self._first_action)
-        self._x[:] = observation if self._plain else flatten(observation)
-        mail[REWARD], mail[TERMINAL], mail[CUT] = float(reward), 1.0 if terminated else 0.0, 1.0 if truncated else 0.0
+            answer = self.env.step(order + self._first_action)
+            try:
+                observation, reward, terminated, truncated, _ = answer
+                self._x[:] = observation if self._plain else flatten(observation)
+                mail[REWARD] = float(reward)
+            except (TypeError, ValueError):
+                self._x[:], mail[REWARD], terminated, truncated = read_answer(self._name, answer, len(self._x))
+        mail[TERMINAL], mail[CUT] = 1.0 if terminated else 0.0, 1.0 if truncated else 0.0
         if not isfinite(mail[REWARD] if terminated else sum(mail)):
             raise UserError(
-                f"{self._name} returned the reward {reward} and the observation {observation}, "
+                f"{self._name} returned the reward {mail[REWARD]} and the observation {answer[0]}, "
                 f"{len(self.actions)} steps into an episode. Both must be finite."
             )
+        if self._cases and not terminated:
+            for at, low, high in self._cases:
+                if not low <= mail[at] <= high:
+                    raise UserError(
+                        f"{self._name} returned the observation {answer[0]}, which is outside its observation_space: "
+                        f"{mail[at]:g} should be from {low:g} to {high:g}."
+                    )
 
     def replay(self, resets: int, actions: Sequence[int], x: Array) -> bool:
         """Go back to where a checkpoint was, and say whether the state there is x again."""

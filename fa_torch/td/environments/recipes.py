@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from pickle import PicklingError
 from typing import Any
@@ -16,8 +17,8 @@ from fa_torch.config.td import EnvConfig
 from fa_torch.errors import UserError
 from fa_torch.features.space import Input
 from fa_torch.imports import find, load_module
+from fa_torch.td.environments.answers import read_answer, read_reset
 from fa_torch.td.environments.description import Environment
-from fa_torch.td.states import flatten
 from fa_torch.td.workers import pickler
 
 _NO_BOUND = 1e30  # Many environments write the largest float32 where they mean infinity.
@@ -43,10 +44,13 @@ class Recipe:
     factory: Any = None
     travels: bool = True
 
+    @property
+    def name(self) -> str:
+        return str(self.config.id or self.config.factory)
+
     def make(self) -> Any:
-        gymnasium, config = _gymnasium(), self.config
-        key, name = ("env.id", config.id) if config.id else ("env.factory", config.factory)
-        assert name is not None
+        gymnasium, config, name = _gymnasium(), self.config, self.name
+        key = "env.id" if config.id else "env.factory"
         kwargs = copy.deepcopy(config.kwargs)
         if self.registered is not None:
             gymnasium.registry.setdefault(self.registered.id, self.registered)
@@ -95,7 +99,7 @@ def _for_workers(config: EnvConfig, env: Any) -> Recipe | None:
     return recipe
 
 
-def _inputs(space: Any, name: str) -> Iterator[Input]:
+def inputs(space: Any, name: str) -> Iterator[Input]:
     spaces = _gymnasium().spaces
     if isinstance(space, spaces.Discrete):
         yield Input(name, int(space.start), int(space.start + space.n - 1), whole=True, nominal=True)
@@ -112,7 +116,7 @@ def _inputs(space: Any, name: str) -> Iterator[Input]:
             yield Input(f"{name}[{i}]", *bounds, whole=space.dtype.kind in "iub")
     elif isinstance(space, spaces.Tuple | spaces.Dict):
         for part in sorted(space.spaces, key=str) if isinstance(space, spaces.Dict) else range(len(space)):
-            yield from _inputs(space[part], f"{name}[{part}]")
+            yield from inputs(space[part], f"{name}[{part}]")
     else:
         raise UserError(
             f"the observation space {space} is not supported. It should be Box, Discrete, MultiDiscrete or "
@@ -120,15 +124,15 @@ def _inputs(space: Any, name: str) -> Iterator[Input]:
         )
 
 
-def _wander(recipe: Recipe, actions: range) -> Array:
+def _wander(recipe: Recipe, actions: range, size: int) -> Array:
     """The states that random actions lead to."""
     env, rng, states, ended = recipe.make(), np.random.default_rng(0), [], True
     for step in range(_SAMPLE_STEPS):
         if ended:
-            states.append(flatten(env.reset(seed=step)[0]).copy())
-        observation, _, terminated, truncated, _ = env.step(actions[rng.integers(len(actions))])
+            states.append(read_reset(recipe.name, env.reset(seed=step), size).copy())
+        x, _, terminated, truncated = read_answer(recipe.name, env.step(actions[rng.integers(len(actions))]), size)
         if not (ended := terminated or truncated):
-            states.append(flatten(observation).copy())
+            states.append(x.copy())
     env.close()
     return np.array(states)
 
@@ -146,7 +150,11 @@ def inspect(config: EnvConfig) -> Environment:
                 f"the action space {moves} is not supported: TD agents need discrete actions. Wrap the environment "
                 "so that its action space is Discrete, and name the wrapper in env.factory."
             )
-        space = list(_inputs(getattr(env, "observation_space", None), "observation"))
+        space = list(inputs(getattr(env, "observation_space", None), "observation"))
+        if not any(
+            own.name == "seed" or own.kind == own.VAR_KEYWORD for own in signature(env.reset).parameters.values()
+        ):
+            raise UserError("reset() should take a seed: def reset(self, *, seed=None, options=None).")
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
     finally:
@@ -157,4 +165,4 @@ def inspect(config: EnvConfig) -> Environment:
     if (source := _for_workers(config, env)) is None:
         source = Recipe(config, travels=False)
         notes = (f"{name} cannot be sent to other processes, so it uses one core. Define it in a module of its own.",)
-    return Environment(space, source, actions, limit, sample=partial(_wander, source, actions), notes=notes)
+    return Environment(space, source, actions, limit, sample=partial(_wander, source, actions, len(space)), notes=notes)
