@@ -13,7 +13,7 @@ from fa_torch.features.bases import chosen_name, listed, make_basis, with_bounds
 from fa_torch.features.maps import GRID, RAW, Basis, features
 from fa_torch.features.space import Space
 from fa_torch.td.environments.description import Environment, Truth
-from fa_torch.td.environments.dynamics import World
+from fa_torch.td.environments.dynamics import TERMINAL, World
 
 _POINTS = 250
 _LSTD_POINTS = 50  # Each costs a solve.
@@ -122,5 +122,12 @@ class Problem:
                 f"features: {size:,} of them for each of {self.n_outputs:,} actions are too many weights; the limit "
                 f"is {limits.PARAMETERS:,}. Use fewer."
             )
+        if self.config.env.name == "table" and agent.name == "lstd" and agent.discount == 1:
+            assert isinstance(self.env.source, World)
+            if not self.env.source.log[:, TERMINAL].any():
+                raise UserError(
+                    "agent.discount: 1 leaves lstd without a solution, because no row of the log is terminal. "
+                    "Use a discount below 1, or check env.terminal."
+                )
         if self.neural and self.by_steps:
             agent.replay.check(self.budget, "steps" if self.config.steps else "the log's steps")

@@ -104,5 +104,12 @@ def test_a_changed_log_is_not_taken_for_the_old_one(log, tmp_path):
     config = {"task": "td", "env": {"path": log(TEXT)}, "report": False}
     fa_torch.train(config, tmp_path / "run")
     log(TEXT.replace("A;B;0", "A;B;1"))
-    with pytest.raises(ValueError, match="data has changed"):
+    with pytest.raises(ValueError, match="has changed since"):
         fa_torch.train(config, tmp_path / "run")
+
+
+@pytest.mark.parametrize(("rows", "message"), [(0, "has no rows"), (2, "no row of the log is terminal")])
+def test_a_log_that_defines_no_values_is_refused(train, rows, message):
+    log = pd.DataFrame({"s": [0, 1], "next_s": [1, 0], "reward": [1, 2], "terminal": [0, 0]})
+    with pytest.raises(ValueError, match=message):
+        train(log[:rows], env="table", agent={"name": "lstd", "discount": 1})

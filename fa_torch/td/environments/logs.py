@@ -110,6 +110,8 @@ def read_log(config: EnvConfig, frame: "pd.DataFrame | None") -> Environment:
     if frame is None and config.path is None:
         raise UserError("env.name: table needs env.path, a table of logged transitions.")
     table = read_table(frame if frame is not None else str(config.path), config, section="env")
+    if not len(table):
+        raise UserError(f"{table.source} has no rows.")
     terminal, reward = _terminal(table, config.terminal), _numbers(table, config.reward, "env.reward")
     ratio = np.ones(len(table))
     if config.ratio is not None:
