@@ -119,7 +119,7 @@ class AgentConfig(Section):
     trace: Literal["accumulating", "replacing", "true_online"] = key(
         "accumulating", "The kind of trace. true_online uses dutch traces.", when={"name": ("td", *CONTROL), **_LINEAR}
     )
-    epsilon: Probability = key(0.1, "Chance of a random action.", when=_CONTROL)
+    epsilon: Probability = key(0.1, "Chance of a random action, for control. An agent that predicts accepts only 0.")
     final_epsilon: Probability | None = key(None, "ε moves to this. null keeps it fixed.", when=_CONTROL)
     epsilon_fraction: Probability = key(
         0.5, "Share of the run over which ε moves.", when={"final_epsilon": "set"}, gt=0
@@ -215,6 +215,8 @@ class TDConfig(TaskConfig):
             idle |= dict.fromkeys([other, "env.passes"], f"{given} sets the length of the run")
         if self.agent.final_lr is None and self.agent.final_epsilon is None:
             idle["agent.schedule"] = "neither agent.final_lr nor agent.final_epsilon is set"
+        if not self.agent.controls and self.agent.epsilon > 0:
+            idle["agent.epsilon"] = f"agent.name: {self.agent.name} only predicts, and does not explore"
         if self.model.name == "linear":
             idle["precision"] = "linear agents always use float64"
         return idle

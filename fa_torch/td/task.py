@@ -70,7 +70,10 @@ class TDTask(Task[TDConfig]):
         self.problems = self._read_problems(frame)  # One for each setting; those of one shape share it.
         distinct = list({id(problem): problem for problem in self.problems}.values())
         if len({problem.by_steps for problem in distinct}) > 1:
-            raise UserError("sweep: some settings run for episodes and others for steps. Give all the same one.")
+            raise UserError(
+                "sweep: some settings run for episodes and others for steps, as mlp and baird do by default. "
+                "Set one of the two for the whole study, such as steps: 50000."
+            )
         for problem in distinct:
             problem.check()
             check_sizes(problem.sizes)

@@ -128,6 +128,7 @@ def test_a_loaded_agent_drives_gymnasiums_car_up_the_hill(train):
         ({"env": "baird", "episodes": 5}, "never end"),
         ({"env": "cart_pole", "keep_best": 2, "greedy_episodes": 0}, "needs greedy_episodes"),
         ({"agent": "sarsa"}, "offers no choice"),
+        ({"agent": {"epsilon": 0.2}}, "only predicts"),
         ({"env": "gymnasium"}, "env.id"),
         ({"env": "table"}, "env.path"),
         ({"env": {"name": "boyan", "states": 5}}, "env.states: 5 would not be used"),
@@ -151,3 +152,8 @@ def test_a_loaded_agent_drives_gymnasiums_car_up_the_hill(train):
 def test_a_mistake_is_refused_with_its_cause(train, keys, message):
     with pytest.raises(ValueError, match=message):
         train(**keys)
+
+
+def test_an_agent_that_predicts_accepts_an_epsilon_of_zero(train):
+    plain, given = (train(agent={"name": "td", **keys}, episodes=5) for keys in ({}, {"epsilon": 0}))
+    assert given.results.equals(plain.results)
