@@ -1,8 +1,7 @@
 """Read a table of logged rounds, for off-policy evaluation or for a live bandit to start from."""
 
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,16 +11,14 @@ import xxhash
 from fa_torch import limits
 from fa_torch.arrays import Array
 from fa_torch.bandits.inputs import Input
+from fa_torch.bandits.logged_cells import TEXT_KEYS, key_of, meant, read_contexts, read_lists, refuse, spellings
 from fa_torch.bandits.vectors import check_magnitudes
 from fa_torch.config.offpolicy import LogConfig
 from fa_torch.data.columns import Columns
 from fa_torch.data.tables import Table, read_table
-from fa_torch.data.tables.cells import factorize
-from fa_torch.data.tables.kinds import Kind
 from fa_torch.errors import UserError
 
-OWN_COLUMNS = ("decision_id", "decision_time", "action", "reward", "propensity", "offered")  # Of an export.
-PREFIX = "context."  # Of a context's key that would be taken for one of those.
+OWN_COLUMNS = ("decision_id", "decision_time", "action", "reward", "propensity", "offered", TEXT_KEYS)  # Of an export.
 
 
 @dataclass(frozen=True)
@@ -54,35 +51,14 @@ class Logged:
         return digest.hexdigest()
 
 
-def key_of(column: str) -> str:
-    return column.removeprefix(PREFIX)
-
-
-def _refuse(table: Table, row: Any, column: str, problem: str) -> UserError:
-    return UserError(f"{table.source}, row {table.rows[row]}, column {column}: {problem}.")
-
-
-def _spellings(table: Table, column: str) -> tuple[list[str], Array]:
-    """A column's distinct cells, and each row's place among them."""
-    values, places = factorize(table.cells[table.match([column])[0]])
-    return [word or "" for word in values.to_pylist()], places
-
-
-def _meant(word: str) -> str:
-    """What is left of a name after a trip through a spreadsheet: 3.0 is 3, and '@a is @a."""
-    word = word.strip()
-    word = word[1:] if word[:2] in ("'=", "'+", "'-", "'@") else word
-    return word[:-2] if word.endswith(".0") and word[:-2].lstrip("-").isdigit() else word
-
-
 def place_names(words: Sequence[str], arms: list[str]) -> Array:
     """Each name's place in `arms`, to which new ones are added."""
-    places = {_meant(arm): place for place, arm in enumerate(arms)} | {arm: place for place, arm in enumerate(arms)}
+    places = {meant(arm): place for place, arm in enumerate(arms)} | {arm: place for place, arm in enumerate(arms)}
     for word in words:
         if word not in places:
-            places[word] = places.setdefault(_meant(word), len(arms))
+            places[word] = places.setdefault(meant(word), len(arms))
             if places[word] == len(arms):
-                arms.append(_meant(word))
+                arms.append(meant(word))
     if len(arms) > limits.ARMS:
         raise UserError(f"There are {len(arms):,} distinct actions; the limit is {limits.ARMS:,}. Check data.action.")
     return np.array([places[word] for word in words], dtype=np.int64)
@@ -91,9 +67,9 @@ def place_names(words: Sequence[str], arms: list[str]) -> Array:
 def read_actions(table: Table, column: str, key: str, arms: list[str]) -> Array:
     """(N,) places in `arms`, to which new names are added. Any text is a name, even None or NA."""
     table.require(column, key)
-    words, places = _spellings(table, column)
+    words, places = spellings(table, column)
     if (empty := np.array([not word.strip() for word in words])[places]).any():
-        raise _refuse(table, empty.argmax(), column, "the action is missing")
+        raise refuse(table, empty.argmax(), column, "the action is missing")
     used = sorted(np.unique(places).tolist(), key=words.__getitem__)
     found = np.zeros(len(words), dtype=np.int64)
     found[used] = place_names([words[at] for at in used], arms)
@@ -103,7 +79,7 @@ def read_actions(table: Table, column: str, key: str, arms: list[str]) -> Array:
 
 def _read_numbers(table: Table, column: str, key: str) -> Array:
     table.require(column, key)
-    words, places = _spellings(table, column) if key == "data.reward" else ([], np.empty(0, np.int64))
+    words, places = spellings(table, column) if key == "data.reward" else ([], np.empty(0, np.int64))
     if words and {word.lower() for word in words} <= {"true", "false"}:
         return np.array([word.lower() == "true" for word in words], dtype=np.float64)[places]
     found = table.columns([column], {column: "number"})
@@ -112,23 +88,13 @@ def _read_numbers(table: Table, column: str, key: str) -> Array:
     values = found.numbers[:, 0] / (100 if found.specs[0].unit == "%" and key == "data.propensity" else 1)
     if np.isnan(values).any():
         hint = ". If no click means 0, write 0" if key == "data.reward" else ""
-        raise _refuse(table, np.isnan(values).argmax(), column, f"the {key.removeprefix('data.')} is missing{hint}")
+        raise refuse(table, np.isnan(values).argmax(), column, f"the {key.removeprefix('data.')} is missing{hint}")
     return values
 
 
 def _read_offers(table: Table, column: str, arms: list[str]) -> tuple[list[Array], Array]:
     table.require(column, "data.offered")
-    words, places = _spellings(table, column)
-    used, first, offer = np.unique(places, return_index=True, return_inverse=True)
-    listed = []
-    for at, row in zip(used, first, strict=True):
-        try:
-            names = json.loads(words[at])
-        except ValueError:
-            names = None
-        if not (isinstance(names, list) and names and all(type(name) in (str, int) for name in names)):
-            raise _refuse(table, row, column, f'{words[at][:60]!r} should be a list of actions, such as ["a", "b"]')
-        listed.append([str(name) for name in names])
+    listed, offer = read_lists(table, column, "actions", 1)
     distinct = list(dict.fromkeys(name for names in listed for name in names))
     found = dict(zip(distinct, place_names(distinct, arms), strict=True))
     return [np.array([found[name] for name in names]) for names in listed], offer
@@ -158,29 +124,14 @@ def read_logged(
     propensities = _read_numbers(table, config.propensity, "data.propensity") if weighted else np.ones(len(table))
     for row in np.flatnonzero((propensities < 1 / limits.MAGNITUDE) | (propensities > 1))[:1]:
         problem = f"{propensities[row]:g} cannot be the probability of an action that was taken"
-        raise _refuse(table, row, config.propensity, f"{problem}, which is above 0 and at most 1")
+        raise refuse(table, row, config.propensity, f"{problem}, which is above 0 and at most 1")
     offers = None
     if listed:
         offers = np.zeros((len(listed), len(known)), dtype=bool)
         for own, places in zip(offers, listed, strict=True):
             own[places] = True
         for row in np.flatnonzero(~offers[offer, actions])[:1]:
-            raise _refuse(table, row, config.action, f"{known[actions[row]]!r} is not among that row's {column}")
-    names = table.inputs([config.action, config.reward, config.propensity, column or "", *OWN_COLUMNS[:2], *besides])
+            raise refuse(table, row, config.action, f"{known[actions[row]]!r} is not among that row's {column}")
+    own_columns = config.action, config.reward, config.propensity, column or "", *OWN_COLUMNS[:2], TEXT_KEYS
+    names = table.inputs([*own_columns, *besides])
     return Logged(table, read_contexts(table, names, inputs), known, actions, rewards, propensities, offers, offer)
-
-
-def read_contexts(table: Table, names: list[str], inputs: Sequence[Input]) -> Columns:
-    """A key that an agent knows as a category is read as one, in the agent's own spellings."""
-    levels: dict[str, list[str]] = {}
-    for entry in inputs:
-        if entry.kind == "level":
-            levels.setdefault(entry.key, []).append(entry.level)
-    kinds: dict[str, Kind] = {name: "category" for name in names if key_of(name) in levels}
-    columns = table.columns(names, kinds)
-    check_magnitudes(columns.numbers, columns.number_names, table.source, table.rows)
-    respelled = []
-    for name, found in zip(columns.category_names, columns.levels, strict=True):
-        own = {_meant(level): level for level in levels.get(key_of(name), ())}
-        respelled.append(tuple(own.get(_meant(level), _meant(level)) for level in found))
-    return replace(columns, levels=tuple(respelled))

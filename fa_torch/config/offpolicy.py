@@ -62,7 +62,7 @@ class OffPolicyConfig(TaskConfig):
         return {"policy.name": implied[0]} if implied else {}
 
     def unused(self) -> dict[str, str]:
-        idle = {"seeds": "the intervals come from the log's rows"}
+        idle = {"seeds": "the intervals come from the log's rows"} if self.seeds > 1 else {}
         if self.data.name != "table":
             idle |= {
                 f"data.{name}": f"data.name is {self.data.name}, which is built in" for name in LogConfig.model_fields

@@ -69,6 +69,8 @@ class Bandit:
     @classmethod
     def from_run(cls, run: Place, **keywords: Any) -> Self:
         """Start from the best agent of a simulated run. `agent` may change its alpha, gamma, epsilon and delta."""
+        if "setting" in keywords:
+            raise UserError("setting: a bandit run saves only its best setting's agent. Train that setting alone.")
         start = SavedAgent.read(Path(run).expanduser())
         own = {name.removeprefix("agent."): v for name, v in start.agent.items() if (name, v) != ("agent.epsilon", 0)}
         changes = keywords.pop("agent", None) or {}

@@ -13,7 +13,8 @@ import pandas as pd
 from fa_torch.bandits.live.log import MemoryLog, Row
 from fa_torch.bandits.live.store import Store
 from fa_torch.bandits.live.worker import Worker
-from fa_torch.bandits.logged import OWN_COLUMNS, PREFIX, read_logged
+from fa_torch.bandits.logged import OWN_COLUMNS, read_logged
+from fa_torch.bandits.logged_cells import PREFIX
 from fa_torch.config.keys import from_keywords
 from fa_torch.config.offpolicy import LogConfig
 from fa_torch.data.tables import write_csv
@@ -41,7 +42,13 @@ def _column(values: list[Any]) -> Any:
     return pd.to_numeric(pd.Series([nan if value is None else value for value in values]))
 
 
+def _column_name(key: str) -> str:
+    return PREFIX + key if key in OWN_COLUMNS or key.startswith(PREFIX) or not key.strip() else key
+
+
 def export_table(worker: Worker, path: Path | None) -> pd.DataFrame:
+    if path and path.suffix.lower() in (".xlsx", ".xls"):
+        raise UserError(f"{path}: an export is written as CSV or Parquet. Name a .csv or .parquet file.")
     if isinstance(worker.log, Store):
         if path and path.exists() and path.samefile(worker.log.path):
             raise UserError(f"{path} is the bandit's store. Choose another file for the export.")
@@ -60,6 +67,10 @@ def export_table(worker: Worker, path: Path | None) -> pd.DataFrame:
         mask = int.from_bytes(bits, "little")
         return json.dumps([name for place, (name, _) in enumerate(arms) if mask >> place & 1], ensure_ascii=False)
 
+    @cache
+    def text_keys(keys: tuple[str, ...]) -> str:
+        return json.dumps([_column_name(key) for key in keys], ensure_ascii=False)
+
     own = (
         [f"{row.tag}-{row.number}" for row in rows],
         pd.to_datetime([round(row.time * 1e6) for row in rows], unit="us", utc=True),
@@ -67,11 +78,11 @@ def export_table(worker: Worker, path: Path | None) -> pd.DataFrame:
         [float(worker.config.default_reward) if row.reward is None else row.reward for row in rows],
         [row.propensity for row in rows],
         [offered(row.offered) for row in rows],
+        [text_keys(tuple(key for key, value in row.context.items() if isinstance(value, str))) for row in rows],
     )
     columns = dict(zip(OWN_COLUMNS, own, strict=True))
     for key in dict.fromkeys(key for row in rows for key in row.context):
-        name = PREFIX + key if key in OWN_COLUMNS or key.startswith(PREFIX) or not key.strip() else key
-        columns[name] = _column([row.context.get(key) for row in rows])
+        columns[_column_name(key)] = _column([row.context.get(key) for row in rows])
     frame = pd.DataFrame(columns)
     if path and path.suffix.lower() == ".parquet":
         with replacing(path) as draft:
@@ -87,10 +98,8 @@ def import_table(worker: Worker, table: Any, options: Mapping[str, Any]) -> int:
     logged = read_logged(table, from_keywords(LogConfig, options), inputs, names, weighted=False)
     log, name = worker.log, f"imported {logged.fingerprint}"
     with worker.lock:
-        if len(logged.columns.specs) > worker.model.vocabulary.most:
-            raise UserError(
-                f"The table has {len(logged.columns.specs):,} context columns. Raise max_inputs, or drop some."
-            )
+        if (count := len({spec.name for spec in logged.columns.specs})) > worker.model.vocabulary.most:
+            raise UserError(f"The table has {count:,} context columns. Raise max_inputs, or drop some.")
         with log.transaction():
             if log.get(name):
                 return 0

@@ -8,7 +8,8 @@ from fa_torch.arrays import Array
 from fa_torch.bandits.agent import Problem, make_agent
 from fa_torch.bandits.exploration import MEAN
 from fa_torch.bandits.live.vocabulary import Vocabulary
-from fa_torch.bandits.logged import Logged, key_of, place_names, read_actions, read_contexts
+from fa_torch.bandits.logged import Logged, place_names, read_actions
+from fa_torch.bandits.logged_cells import key_of, read_contexts
 from fa_torch.bandits.saved import SavedAgent
 from fa_torch.config.bandit import AgentConfig
 from fa_torch.config.keys import validate
@@ -50,7 +51,7 @@ def _agent_estimates(saved: SavedAgent, logged: Logged) -> Array:
         )
     contexts = read_contexts(logged.table, [columns[key] for key in wanted], saved.inputs)
     for entry in saved.inputs:
-        if entry.is_number and columns[entry.key] in contexts.category_names:
+        if entry.is_number and columns[entry.key] not in contexts.number_names:
             raise UserError(f"policy.path: the run's agent needs numbers in {entry.key}, and the log has text there.")
     config = validate(AgentConfig, {name.removeprefix("agent."): value for name, value in saved.agent.items()})
     # With rounds set, a Thompson agent draws once. Only its estimates are used.

@@ -189,6 +189,34 @@ def test_an_export_starts_another_bandit_and_can_be_evaluated(tmp_path, store, s
     assert run.results["dr"][0] == pytest.approx(0.4, abs=0.04)  # One arm in three pays 0.8, and the others 0.2.
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["10001", "94110", "0123", "123"],
+        ["2024-01-01", "2024-01-02"],
+        ["NA", "", None, "US", "us"],
+        ["1.0", "1.1", "1.10"],
+        [*range(30), "unknown", "7"],
+    ],
+    ids=lambda values: str(values[0]),
+)
+def test_a_string_comes_back_from_an_export_as_that_string(tmp_path, suffix, values):
+    first, second, path = Bandit(["a", "b"], {"epsilon": 1}, seed=0), Bandit(["a", "b"]), tmp_path / f"log.{suffix}"
+    teach(first, 600, lambda c: "ab"[values.index(c["key"]) % 2], lambda rng: {"key": rng.choice(values)})
+    first.export(path)
+    assert [second.learn_from(path), second.learn_from(path)] == [600, 0]
+    for value in values:
+        assert second.estimates({"key": value}) == pytest.approx(first.estimates({"key": value}))
+    run = fa_torch.train({"task": "offpolicy", "data": {"path": path}, "report": False}, out=tmp_path / "run")
+    assert run.results["dr"][0] == pytest.approx(0.5, abs=0.06)
+
+
+def test_an_export_is_not_passed_off_as_a_workbook(tmp_path):
+    with pytest.raises(ValueError, match="CSV or Parquet"):
+        Bandit(["a"]).export(tmp_path / "log.xlsx")
+
+
 def test_a_log_with_other_column_names_and_no_propensities_is_learned():
     bandit = Bandit(["a", "b"], MEANS)
     bandit.learn_from(
@@ -206,6 +234,8 @@ def test_it_starts_from_a_simulated_run_and_a_store_keeps_that(tmp_path, agent):
     assert Bandit(store=tmp_path / "ads.db").estimates(page) == found
     with pytest.raises(ValueError, match="only its alpha"):
         Bandit.from_run(tmp_path / "run", agent={"forgetting": 0.9})
+    with pytest.raises(ValueError, match="only its best setting"):
+        fa_torch.load(tmp_path / "run", setting=1)
 
 
 def test_a_linear_bandit_never_imports_torch():

@@ -135,3 +135,19 @@ def test_the_thompson_log_predicts_the_uniform_logs_click_rate(tmp_path, referen
     margin = 1.96 * np.sqrt(rate * (1 - rate) / 10_000)
     for name in METHODS:
         assert results[f"{name}_low"][0] < rate + margin and rate - margin < results[f"{name}_high"][0] < 0.012
+
+
+def test_one_seed_may_be_stated_and_more_are_refused(tmp_path):
+    assert len(train(tmp_path / "one", log(0), seeds=1).results) == 1
+    with pytest.raises(ValueError, match="seeds: 2 would not be used"):
+        train(tmp_path / "two", log(0), seeds=2)
+
+
+def test_the_reward_model_sees_categories_that_a_spreadsheet_escaped(tmp_path):
+    pages = np.array(["'@x", "1", "2", "3"] * 100)  # Without its apostrophe, the first sorts last.
+    frame = pd.DataFrame({"page": pages, "action": "a", "reward": 1.0 * (pages == "1"), "propensity": 1})
+    frame.loc[::8, "page"] = "'=y"
+    data = {"types": {"page": "category"}}
+    task = make_task(read_study({"task": "offpolicy", "data": data}), frame)
+    x = rewards.design(task._logged.columns, 1)
+    assert len(np.unique(x, axis=0)) == 5
