@@ -12,7 +12,7 @@ class Interrupted(KeyboardInterrupt):
     """A signal stopped the study, after its work was saved."""
 
     def __init__(self, number: int, folder: object) -> None:
-        super().__init__(f"Stopped, with the work saved. To carry on, run the same command with --out {folder}")
+        super().__init__(f"Stopped, with the work saved in {folder}. The same command carries on.")
         self.number = number
 
 

@@ -18,8 +18,8 @@ CONFIGS = sorted(path.relative_to(ROOT) for path in (ROOT / "configs").rglob("*.
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def shortened(path):
-    study = read_study(path)
+def shortened(path, overrides=()):
+    study = read_study(path, overrides)
     resolved, most = study.resolved, {"seeds": 2, "rounds": 300, "episodes": 5, "steps": 300}
     overrides = [f"{name}={min(resolved[name], size)}" for name, size in most.items() if resolved.get(name)]
     return overrides + (["fit.epochs=3"] if "epochs" in resolved.get("fit", {}) else [])
@@ -82,7 +82,11 @@ def test_a_pages_commands_and_code_run(page, workplace, cli, request):
             if "wpbc" in " ".join(words):
                 request.getfixturevalue("reference")
             words, target = (words[1:-2], words[-1]) if ">" in words else (words[1:], None)
-            extra = shortened(words[1]) if words[0] == "train" else ["--dry-run"] * (words[0] == "submit")
+            extra = (
+                shortened(words[1], [word for word in words if "=" in word])
+                if words[0] == "train"
+                else ["--dry-run"] * (words[0] == "submit")
+            )
             status, output, error = cli(*words, *extra)
             assert status == 0, (words, error)
             if target:

@@ -45,14 +45,6 @@ def all_terms(
     return terms
 
 
-def exponents(terms: Sequence[Term], n_in: int) -> Array:
-    """The power of each input in each term. (T, D)."""
-    table = np.zeros((len(terms), n_in), dtype=np.int64)
-    for row, term in zip(table, terms, strict=True):
-        np.add.at(row, list(term), 1)
-    return table
-
-
 def factors(terms: Sequence[Term], n_in: int) -> Array:
     """The terms as a (T, degree) table, filled out with index n_in, which stands for the constant 1."""
     degree = max(map(len, terms), default=1)

@@ -1,9 +1,10 @@
 """The run folder: who may write to it, which study it holds, and whether that is finished."""
 
+import glob
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -31,8 +32,14 @@ _OWNED = (
 )
 
 
-def new_folder(name: str) -> Path:
-    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+def default_folder(study: Study[Any], fingerprint: str) -> Path:
+    """The latest folder under runs/ in which this study was left unfinished, or else a new one."""
+    for folder in sorted(Path("runs").glob(f"{glob.escape(study.name)}-[0-9]*"), reverse=True):
+        with suppress(UserError):  # It holds another study.
+            free = not (is_finished(folder) or (folder / "cluster").exists() or is_held(folder, "folder"))
+            if free and check_same(folder, study, fingerprint):
+                return folder
+    stem = f"{study.name}-{datetime.now():%Y%m%d-%H%M%S}"
     for number in count(1):
         try:
             (folder := Path("runs", stem if number == 1 else f"{stem}-{number}")).mkdir(parents=True)

@@ -69,7 +69,7 @@ def run(task: Task[Any], out: Path | None, watcher: Watcher, started: float) -> 
     ranks = join(task.config.device)
     watcher = watcher if ranks.leads else Watcher()
     task.together = _shares_batches(task, ranks)
-    folder = ranks.from_leader(lambda: out or folders.new_folder(task.study.name))
+    folder = ranks.from_leader(lambda: out or folders.default_folder(task.study, task.fingerprint))
     with ExitStack() as held:
 
         def open_folder() -> tuple[Plan | None, list[str]]:

@@ -139,12 +139,16 @@ def train_own_module(n):
     cut = n * 4 // 5
     return (
         lambda: trained(x.numpy(), y.numpy(), **config).results.valid_mse.min(),
-        "20 PyTorch loops",
+        "20 PyTorch loops in turn",
         lambda: np.mean([error(by_hand(Gated(13, 1), x[:cut], y[:cut], 50, 3), x[cut:], y[cut:]) for _ in range(20)]),
     )
 
 
-def one_model(n, make):
+def one_model(n, kind):
+    def make():
+        torch.manual_seed(0)
+        return kind()
+
     x, y = (torch.tensor(values).float() for values in rows(n))
     return (
         lambda: error(fa_torch.Trainer(make(), batch_size=50, epochs=5).fit(x, y).model, x, y),

@@ -112,13 +112,16 @@ def jax():
         show(f"{name}, warm", warm, quality, own, target)
 
 
-def plain_loop(model, loss, batches, epochs):
+def plain_loop(model, loss, batches, epochs, threads=1):
+    """A small network is fastest on one thread."""
+    torch.set_num_threads(threads)
     optimiser = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
     for _ in range(epochs):
         for x, y in batches():
             optimiser.zero_grad()
             loss(model(x)[:, 0], y).backward()
             optimiser.step()
+    torch.set_num_threads(CORES)
     return model
 
 
@@ -176,7 +179,7 @@ def large():
         def by_hand():
             y, x = map(torch.tensor, read())
             loader = DataLoader(TensorDataset(x, y), batch_size=256, shuffle=True)
-            model = plain_loop(network([100, 256, 256, 1]), nn.MSELoss(), lambda: loader, 5)
+            model = plain_loop(network([100, 256, 256, 1]), nn.MSELoss(), lambda: loader, 5, CORES)
             with torch.no_grad():
                 return f"train mse {(model(x)[:, 0] - y).square().mean():.4f}"
 

@@ -183,3 +183,12 @@ def test_tensorboard_has_regrets_interval_over_seeds(train):
     last = {tag: value for _, tag, step, value in points(run.path) if step == 200}
     expected = stats.ttest_1samp(run.members.regret, 0).confidence_interval()
     assert (last["interval/regret/low"], last["interval/regret/high"]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_without_a_folder_the_same_call_resumes_and_then_starts_anew(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(Interrupted):
+        fa_torch.train(STUDY, watcher=Stopper(1))
+    [stopped] = tmp_path.glob("runs/*")
+    other, resumed, again = (fa_torch.train(config).path.name for config in (STUDY | {"seed": 1}, STUDY, STUDY))
+    assert resumed == stopped.name and len({other, resumed, again}) == 3
