@@ -27,6 +27,7 @@ own; keys that do not apply to a setting are left out of it, and settings that a
 
 An override `KEY=VALUE` takes a YAML value and holds for every setting, so it replaces a sweep of that key.
 `model={name: linear}` replaces a section, `sweep.fit.lr=[0.1, 1]` one list, and `sweep=null` the whole sweep.
+`steps` replaces `episodes`, and the reverse.
 
 For completion in an editor, run `fa-torch schema > fa_torch.schema.json`, and start a config with
 `# yaml-language-server: $schema=fa_torch.schema.json`.

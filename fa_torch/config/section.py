@@ -121,6 +121,7 @@ class TaskConfig(Section):
         *("task", "seed", "seeds", "device", "select", "report", "checkpoint_seconds"),
         *("cluster", "precision", "parallel"),
     )
+    rivals: ClassVar[dict[str, str]] = {}  # An override of the first key takes the place of the second.
 
     task: str = key(REQUIRED, "regression, classification, bandit, offpolicy or td.")
     seed: Whole = key(0, "First seed. Splits depend on it alone.", ge=0, lt=2**62)

@@ -93,7 +93,8 @@ def _override(
     for key, choices in (item for grid in grids for item in grid.items()):
         if any(keys.within(leaf, name) for choice in choices for leaf in keys.flatten(schema, {key: choice})):
             raise UserError(f"{name} is set by the sweep over {key}. Override {key} or sweep.{key} instead.")
-    base = {key: old for key, old in base.items() if not keys.within(key, name)}
+    rival = None if value is None else schema.rivals.get(name)
+    base = {key: old for key, old in base.items() if not keys.within(key, name) and (key != rival or old is None)}
     return base | keys.flatten(schema, {name: keys.anchor(schema, name, value, Path.cwd())}), grids
 
 

@@ -1,6 +1,6 @@
 """The keys of temporal-difference learning."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from fa_torch import limits
 from fa_torch.config.online import ReplayConfig
@@ -141,6 +141,8 @@ class AgentConfig(Section):
 
 
 class TDConfig(TaskConfig):
+    rivals: ClassVar[dict[str, str]] = {"steps": "episodes", "episodes": "steps"}
+
     task: Literal["td"]
     env: EnvConfig = section(EnvConfig, "Where the transitions come from.")
     features: FeaturesConfig = section(FeaturesConfig, "How a state is represented.")

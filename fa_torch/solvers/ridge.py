@@ -62,7 +62,7 @@ class Spectrum:
         """Minimise |y - z w|² + penalty |w|² for each penalty, with least norm at 0. (P,) -> (P, T, K)."""
         gain = self.s / (self.s.square() + penalty[:, None])
         scores = gain.T[:, :, None] * (self.u.T @ self.system.y)[:, None]  # (rank, P, K)
-        return self.weights(scores.flatten(1)).unflatten(1, scores.shape[1:]).transpose(0, 1)
+        return self.weights(scores.flatten(1)).reshape(self.system.z.shape[1], *scores.shape[1:]).transpose(0, 1)
 
     def weights(self, scores: Tensor) -> Tensor:
         """v @ scores, without forming the v of a wide problem. (rank, n) -> (T, n)."""

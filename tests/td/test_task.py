@@ -157,3 +157,7 @@ def test_a_mistake_is_refused_with_its_cause(train, keys, message):
 def test_an_agent_that_predicts_accepts_an_epsilon_of_zero(train):
     plain, given = (train(agent={"name": "td", **keys}, episodes=5) for keys in ({}, {"epsilon": 0}))
     assert given.results.equals(plain.results)
+
+
+def test_an_override_of_steps_replaces_episodes(shipped):
+    assert shipped("mountain_car", "steps=300", "seeds=1").summary["steps"] == 3 * 300
