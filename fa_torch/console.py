@@ -56,14 +56,35 @@ class Terminal(Watcher):
             self._bar.stop()
 
 
+def _narrowed(rows: list[list[str]], room: int) -> list[list[str]]:
+    """A ranking, header first, that fits: with the swept keys in one column and then fewer metrics, if need be."""
+
+    def width(table: list[list[str]]) -> int:
+        return sum(max(map(len, column)) + 2 for column in zip(*table, strict=True))
+
+    if "95% interval" not in (header := rows[0]):
+        return rows
+    metric = header.index("95% interval") - 1
+    if width([row[: metric + 2] for row in rows]) > room:
+        labels = [
+            " ".join(f"{k}={v}" for k, v in zip(header[1:metric], row[1:], strict=False) if v) for row in rows[1:]
+        ]
+        rows = [[row[0], label, *row[metric:]] for row, label in zip(rows, ["setting", *labels], strict=True)]
+        metric = 2
+    while len(rows[0]) > metric + 2 and width(rows) > room:
+        rows = [row[:-1] for row in rows]
+    return rows
+
+
 def show(page: Page) -> None:
     """The ranked table, and then the answer."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for name in page.ranking.header:
+    console, table = _console(), Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    header, *rows = _narrowed([page.ranking.header, *page.ranking.rows[:_SHOWN_ROWS]], console.width)
+    for name in header:
         table.add_column(Text(name), overflow="fold")
-    for row in page.ranking.rows[:_SHOWN_ROWS]:
+    for row in rows:
         table.add_row(*map(Text, row))
-    if len(page.ranking.rows) > _SHOWN_ROWS:
+    if len(page.ranking.rows) > _SHOWN_ROWS or header != page.ranking.header:
         table.caption = "results.csv has the rest."
-    _console().print(table)
+    console.print(table)
     print(*page.headline, sep="\n")

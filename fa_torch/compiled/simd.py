@@ -6,13 +6,14 @@ memory. These intrinsics keep a tile of sums in registers. Matrices are flat, ro
 
 from typing import Any
 
-from llvmlite import binding, ir
-from numba import types
+from llvmlite import ir
+from numba import config, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-_FEATURES = binding.get_host_cpu_features()
-_BYTES = 64 if _FEATURES.get("avx512f") else 32 if _FEATURES.get("avx") else 16
+_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
 # (rows, vectors, ragged): tiles that fit the registers, widest first. A ragged tile masks its last vector.
 _TILES = [(4, 4, False), (8, 2, True), (8, 1, True)] if _BYTES == 64 else [(4, 2, False), (8, 1, False), (8, 1, True)]
 _I32, _I64 = ir.IntType(32), ir.IntType(64)

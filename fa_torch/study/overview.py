@@ -31,6 +31,7 @@ def learning_curves(task: Task[Any], curves: Mapping[int, Curves], order: list[i
             if np.isfinite(mean).any():
                 label = task.settings[index].label
                 series.append(Series(label=label, x=steps, y=mean, low=mean - margin, high=mean + margin))
+        totals = all((np.diff(line.y) >= 0).all() for line in series)  # A log scale would hide steady growth.
         if series:
             plots.append(
                 Plot(
@@ -40,7 +41,7 @@ def learning_curves(task: Task[Any], curves: Mapping[int, Curves], order: list[i
                     x_label=task.step_name,
                     y_label=tag,
                     series=series,
-                    log_y=_spans_decades([y for line in series for y in line.y], 1.7),
+                    log_y=not totals and _spans_decades([y for line in series for y in line.y], 1.7),
                 )
             )
     return plots

@@ -39,8 +39,9 @@ def describe_data(job: Job) -> list[str]:
         shown = [f"{name} ({gaps[name]:,} missing, imputed)" if gaps[name] else name for name in names]
         notes += [f"{title}: {_listed(shown)}."] if names else []
     shown = []
-    for name, seen, own in zip(inputs.category_names, inputs.levels, problem.levels(config, NON_TEST), strict=True):
-        pooled = len(seen) - sum(map(bool, own.kept))
-        details = [f"{len(seen):,} levels", *([f"{pooled:,} rare ones pooled"] if own.pooled and pooled else [])]
-        shown.append(f"{name} ({', '.join([*details, *(['missing is a level'] if '' in own.kept else [])])})")
+    kept = problem.levels(config, NON_TEST)
+    for name, codes, seen, own in zip(inputs.category_names, inputs.codes.T, inputs.levels, kept, strict=True):
+        counts = {"levels": len(seen), "rare ones pooled": own.pooled * (len(seen) - sum(map(bool, own.kept)))}
+        counts["missing, as a level" if "" in own.kept else "missing, pooled"] = int((codes < 0).sum())
+        shown.append(f"{name} ({', '.join(f'{count:,} {what}' for what, count in counts.items() if count)})")
     return notes + ([f"Categories, one-hot: {_listed(shown)}."] if shown else [])

@@ -3,12 +3,16 @@
 import random
 from bisect import bisect
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
-from everyday import case
+import pandas as pd
+from everyday import FOLDER, case
+from sklearn.linear_model import RidgeCV
 from timing import study
 
 from fa_torch import Bandit
+from fa_torch.config.study import read_study
 
 LOW, SPAN = np.array([-1.2, -0.07]), np.array([1.7, 0.14])
 STEPS = 4000
@@ -97,3 +101,49 @@ def live_bandit_of_many_arms(n_rounds):
         return total / n_rounds
 
     return ours, "Vowpal Wabbit", theirs
+
+
+@case(3, 2000)
+def bandit_tabular_ucb(n_seeds):
+    n_rounds, config = 3000, {"task": "bandit", "env": "ads", "agent": {"name": "ucb", "delta": 0.05}}
+    rates = np.array(read_study(config).config.env.click_rates)
+
+    def theirs():
+        rng, own, earned = np.random.default_rng(0), np.arange(n_seeds), 0
+        sums, counts = np.zeros((2, n_seeds, 4, len(rates)))
+        for context in rng.integers(4, size=(n_rounds, n_seeds)):
+            plays = counts[own, context] + 1e-9
+            arm = (sums[own, context] / plays + np.sqrt(np.log(2 * n_rounds * rates.size / 0.05) / 2 / plays)).argmax(1)
+            sums[own, context, arm] += (clicks := rng.random(n_seeds) < rates[arm, context])
+            counts[own, context, arm] += 1
+            earned += clicks.mean()
+        return earned / n_rounds
+
+    return (
+        lambda: study(config | {"seeds": n_seeds, "rounds": n_rounds})["best"]["metrics"]["reward"],
+        "NumPy, seeds batched",
+        theirs,
+    )
+
+
+@case(2000, 500_000)
+def offpolicy_doubly_robust(n_rows):
+    rng, path = np.random.default_rng(0), Path(FOLDER.name, "log.parquet")
+    log = (
+        pd.DataFrame(rng.normal(size=(n_rows, 9)))
+        .add_prefix("x")
+        .assign(action=rng.integers(7, size=n_rows), propensity=1 / 7)
+    )
+    log.assign(reward=log.x0 * (log.action - 3) + rng.normal(1, 1, n_rows)).to_parquet(path)
+
+    def theirs():
+        rows = pd.read_parquet(path)
+        action, reward, propensity = (rows.pop(name).to_numpy() for name in ("action", "reward", "propensity"))
+        x, fold, q = rows.to_numpy(), np.arange(n_rows) % 5, np.empty((n_rows, 7))
+        for held, arm in np.ndindex(5, 7):
+            fitted = (fold != held) & (action == arm)
+            q[fold == held, arm] = RidgeCV().fit(x[fitted], reward[fitted]).predict(x[fold == held])
+        return np.mean(q.mean(axis=1) + (reward - q[np.arange(n_rows), action]) / 7 / propensity)
+
+    config = {"task": "offpolicy", "data": {"path": path}, "policy": "uniform"}
+    return lambda: study(config)["best"]["metrics"]["dr"], "cross-fitted RidgeCV", theirs

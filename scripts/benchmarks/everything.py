@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import everyday_agents  # noqa: F401  (Importing it adds its cases.)
+import pandas as pd
 from everyday import CASES, FOLDER, case, rows, trained
 from timing import timed
 
@@ -45,6 +46,26 @@ def command_config_error(_):
 def command_lecture_study(_):
     ours = python("-m", "fa_torch", "train", CONFIGS / "lecture" / "degrees.yaml", "report=false")
     return ours, "import torch", python("-c", "import torch")
+
+
+def table_and_run(n):
+    x, y = rows(n)
+    pd.DataFrame(x).add_prefix("x").assign(y=y).round(5).to_csv(Path(FOLDER.name, "table.csv"), index=False)
+    return trained(x, y).path
+
+
+@case(300, 300_000)
+def command_init(n):
+    table_and_run(n)
+    baseline = python("-c", "import torch, pandas; pandas.read_csv('table.csv').describe()")
+    return python("-m", "fa_torch", "init", "table.csv", "--target", "y"), "import torch, read and describe", baseline
+
+
+@case(300, 300_000)
+def command_predict(n):
+    ours = python("-m", "fa_torch", "predict", table_and_run(n), "table.csv", "--out", "out.csv")
+    script = "import pandas, sklearn.linear_model; t = pandas.read_csv('table.csv')\n"
+    return ours, "a pandas script", python("-c", script + "t.assign(p=t.sum(axis=1)).to_csv('out.csv', index=False)")
 
 
 @case(569)

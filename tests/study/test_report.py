@@ -128,3 +128,12 @@ def test_a_real_tensorboard_serves_curves_hparams_and_figures(configs, tmp_path)
     }
     assert scores == pytest.approx(run.results.set_index(["fit.lr", "fit.l2"]).valid_log_loss.to_dict())
     assert all({"loss/train", "loss/valid"} <= set(own) for own in tags.values()) and "figures/roc" in images["figures"]
+
+
+def test_a_narrow_terminal_gets_whole_numbers_and_names(cli, train, monkeypatch):
+    models = [{"name": "polynomial", "degree": 2, "cross": False}, {"name": "linear"}]
+    run = train(data={"name": "lecture"}, sweep={"model": models, "fit.l2": [0]}, validation={"folds": "loo"})
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("COLUMNS", "60")
+    output = cli("train", run.path / "config.yaml", "--out", run.path)[1]
+    assert "valid_mse" in output and "0.3543" in output and "train_mse" not in output
