@@ -16,6 +16,7 @@ from fa_torch.bandits.vectors import check_magnitudes
 from fa_torch.config.offpolicy import LogConfig
 from fa_torch.data.columns import Columns
 from fa_torch.data.tables import Table, read_table
+from fa_torch.data.tables.cells import is_number
 from fa_torch.errors import UserError
 
 OWN_COLUMNS = ("decision_id", "decision_time", "action", "reward", "propensity", "offered", TEXT_KEYS)  # Of an export.
@@ -79,7 +80,8 @@ def read_actions(table: Table, column: str, key: str, arms: list[str]) -> Array:
 
 def _read_numbers(table: Table, column: str, key: str) -> Array:
     table.require(column, key)
-    words, places = spellings(table, column) if key == "data.reward" else ([], np.empty(0, np.int64))
+    wordy = key == "data.reward" and not is_number(table.cells[table.match([column])[0]])
+    words, places = spellings(table, column) if wordy else ([], np.empty(0, np.int64))
     if words and {word.lower() for word in words} <= {"true", "false"}:
         return np.array([word.lower() == "true" for word in words], dtype=np.float64)[places]
     found = table.columns([column], {column: "number"})

@@ -16,7 +16,7 @@ from fa_torch.bandits.agent import Agent, Problem
 from fa_torch.bandits.calls import brief
 from fa_torch.bandits.exploration import CHANCE, FORGETTING, MEAN, OWN, WIDTH, choose
 from fa_torch.bandits.inputs import Vector
-from fa_torch.compiled.jit import kernel, part
+from fa_torch.compiled.jit import bare_kernel, inlined
 from fa_torch.compiled.streams import bits_at
 from fa_torch.config.bandit import AgentConfig
 from fa_torch.errors import UserError
@@ -29,13 +29,18 @@ _HIGH: Final = 3
 _LIVE_CONTEXTS = 4096
 
 
-@part
+@inlined
 def bonus(count: float, rounds: float, n_arms: int, n_contexts: float, delta: float) -> float:
     """Hoeffding's width for rewards in [0, 1], with a union bound over rounds, arms and contexts."""
     return float(np.sqrt(np.log(2 * rounds * n_arms * n_contexts / delta) / (2 * count)))
 
 
-@part
+@inlined
+def _kept(forgetting: float, rounds: float) -> float:
+    return float(forgetting**rounds) if forgetting < 1 else 1.0
+
+
+@inlined
 def _row(model: Any, m: int, x: Array, adopt: bool) -> int:
     """Row 0 stays empty and stands for a new context. Row 1 is shared by all that arrive once the rest are taken."""
     salts, _, _, tally, names, rows, _, counts, _, _, _ = model
@@ -55,21 +60,22 @@ def _row(model: Any, m: int, x: Array, adopt: bool) -> int:
     return int(rows[m, slot])
 
 
-@part
+@inlined
 def _decide(model: Any, m: int, x: Array, offered: Array) -> int:
     _, sizes, hyper, tally, _, _, epochs, counts, sums, sheets, streams = model
     row = _row(model, m, x, False)
     rounds, n_contexts = max(sizes[0], tally[m, _CLOCK] + (sizes[0] == 0)), max(sizes[1], tally[m, _MET], 1)
     span = tally[m, _HIGH] - tally[m, _LOW] if tally[m, _HIGH] > tally[m, _LOW] else 1.0
-    kept = hyper[m, FORGETTING] ** (tally[m, _CLOCK] - epochs[m, row])
+    kept = _kept(hyper[m, FORGETTING], tally[m, _CLOCK] - epochs[m, row])
+    width = span * bonus(kept, rounds, counts.shape[2], n_contexts, hyper[m, OWN])  # For a count of 1.
     for arm in offered:
         count = counts[m, row, arm]
         sheets[m, MEAN, arm] = sums[m, row, arm] / count if count > 0 else 0.0
-        sheets[m, WIDTH, arm] = span * bonus(count * kept, rounds, counts.shape[2], n_contexts, hyper[m, OWN])
+        sheets[m, WIDTH, arm] = width / np.sqrt(count)
     return choose(0, hyper[m], 0.0, sheets[m], offered, streams, m)
 
 
-@part
+@inlined
 def _learn(model: Any, m: int, x: Array, arm: int, reward: float, replaced: float, clock: int) -> None:
     """Add a round, or if `replaced` is not NaN, exchange that reward of an earlier round for this one."""
     _, _, hyper, tally, _, _, epochs, counts, sums, _, _ = model
@@ -85,7 +91,7 @@ def _learn(model: Any, m: int, x: Array, arm: int, reward: float, replaced: floa
         for other in range(counts.shape[2]):
             counts[m, row, other] *= kept
             sums[m, row, other] *= kept
-    weight = hyper[m, FORGETTING] ** (epochs[m, row] - clock)
+    weight = _kept(hyper[m, FORGETTING], epochs[m, row] - clock)
     if fresh:
         counts[m, row, arm] += weight
         sums[m, row, arm] += weight * reward
@@ -104,7 +110,7 @@ def _learn_one(model: Any, m: int, x: Array, arm: int, reward: float, replaced: 
     _learn(model, m, x, arm, reward, replaced, clock)
 
 
-@kernel
+@bare_kernel
 def _play(model: Any, first: int, x: Array, rewards: Array, clock: int, every: Array, arms: Array) -> None:
     for i in range(len(x)):
         for t in range(x.shape[1]):

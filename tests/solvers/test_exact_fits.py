@@ -239,7 +239,6 @@ def test_nists_certified_coefficients(reference, name, tmp_path, cli):
     (tmp_path / "c.yaml").write_text(f"task: regression\ndata: {{path: t.csv, target: c0}}\nmodel: {model}")
     assert cli("train", tmp_path / "c.yaml", "validation.folds=null", "report=false", "--out", tmp_path / "run")[0] == 0
     found = pd.read_csv(tmp_path / "run" / "coefficients.csv")["value"].to_numpy()
-    print("DIGITS", name, -np.log10(np.abs(found / certified - 1).max() + 1e-16))
     assert found == pytest.approx(certified, rel=10**-6.5 if name == "Wampler5" else 1e-9, abs=0)
 
 

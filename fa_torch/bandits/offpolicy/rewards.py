@@ -34,26 +34,33 @@ def design(columns: Columns, degree: int) -> Array:
     return x
 
 
+def _add_rows(table: Array, rows: Array, values: Array) -> None:
+    """table[rows] += values, several times faster."""
+    whole_row = np.dtype((np.void, table.strides[0]))
+    table.view(whole_row).put(rows, (table.take(rows, axis=0) + values).view(whole_row))
+
+
 def fit_arm(x: Array, rewards: Array, folds: Array, own: Array, chances: Array, found: Array) -> None:
     """Add one arm's part to found, (3, N, P): the fields of `Predictions`, for every penalty.
 
     For each fold, minimise Σ (r - r̄ - w·x)² + penalty |slopes|² over the arm's rows, `own`, in the other folds.
     chances: (N,) the policy's probability of this arm.
     """
-    for fold in range(folds.max() + 1):
+    sums = np.bincount(folds, rewards)
+    for fold in range(len(sums)):
         held = folds == fold
         train, test, wanted = own[~held[own]], own[held[own]], np.flatnonzero(held & (chances > 0))
-        average = rewards[~held].mean()
+        average = (sums.sum() - sums[fold]) / (len(held) - np.count_nonzero(held))
         # Taking out the arm's own means solves for the intercept, and leaves a plain ridge for the slopes.
         total = len(train) + _INTERCEPT_PENALTY
-        seen, errors = x[train, 1:], rewards[train] - average
+        seen, errors = x.take(train, axis=0)[:, 1:], rewards[train] - average
         centre = seen.sum(axis=0) / total
         values, vectors = np.linalg.eigh(seen.T @ seen - total * np.outer(centre, centre))
         gains = 1 / (values.clip(min=0)[:, None] + PENALTIES)
-        slopes = vectors @ (gains * (vectors.T @ ((seen - centre).T @ errors))[:, None])
+        slopes = vectors @ (gains * (vectors.T @ (errors @ seen - errors.sum() * centre))[:, None])
         level = average + errors.sum() / total - centre @ slopes
-        asked, mass = x[wanted, 1:], chances[wanted]
-        found[0, test] = level + x[test, 1:] @ slopes
-        found[1, wanted] += mass[:, None] * (level + asked @ slopes)
+        asked, mass = x.take(wanted, axis=0)[:, 1:], chances.take(wanted)
+        found[0, test] = level + x.take(test, axis=0)[:, 1:] @ slopes
+        _add_rows(found[1], wanted, mass[:, None] * (level + asked @ slopes))
         pull = vectors @ (gains * (vectors.T @ (mass @ asked - mass.sum() * centre))[:, None])
-        found[2, train] += mass.sum() / total + (seen - centre) @ pull
+        _add_rows(found[2], train, mass.sum() / total + seen @ pull - centre @ pull)
