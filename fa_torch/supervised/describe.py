@@ -41,7 +41,7 @@ def describe_data(job: Job) -> list[str]:
     shown = []
     kept = problem.levels(config, NON_TEST)
     for name, codes, seen, own in zip(inputs.category_names, inputs.codes.T, inputs.levels, kept, strict=True):
-        counts = {"levels": len(seen), "rare ones pooled": own.pooled * (len(seen) - sum(map(bool, own.kept)))}
-        counts["missing, as a level" if "" in own.kept else "missing, pooled"] = int((codes < 0).sum())
-        shown.append(f"{name} ({', '.join(f'{count:,} {what}' for what, count in counts.items() if count)})")
+        facts = {"levels": len(seen), "rare ones pooled": own.pooled * (len(seen) - sum(map(bool, own.kept)))}
+        facts["missing, as a level" if "" in own.kept else "missing, pooled"] = int((codes < 0).sum())
+        shown.append(f"{name} ({', '.join(f'{count:,} {what}' for what, count in facts.items() if count)})")
     return notes + ([f"Categories, one-hot: {_listed(shown)}."] if shown else [])
