@@ -48,12 +48,15 @@ def test_processes_killed_at_random_moments_lose_nothing_acknowledged(path, tmp_
     def work():
         bandit, rng = Bandit(["a", "b"], MEANS, path, reward_window=0.005), random.Random()
         notes = os.open(tmp_path / "acknowledged", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+        def note(decision, reward):  # A kill can tear a write where it crosses a page, which 128 bytes never do.
+            os.write(notes, f"{decision.id} {decision.action} {reward}".ljust(127).encode() + b"\n")
+
         while True:
-            decision = bandit.act()
-            os.write(notes, f"{decision.id} {decision.action} -\n".encode())
+            note(decision := bandit.act(), "-")
             if (reward := rng.randrange(4)) > 0:
                 bandit.reward(decision.id, reward)
-                os.write(notes, f"{decision.id} {decision.action} {reward}\n".encode())
+                note(decision, reward)
 
     rng = random.Random(0)
     for _ in range(kills):
