@@ -1,6 +1,6 @@
 """Kernels that a service calls for one decision, where getting in and out costs more than the arithmetic."""
 
-from typing import Any, cast
+from typing import Any
 
 import numba
 
@@ -9,9 +9,7 @@ from fa_torch.compiled.jit import F, kernel
 
 def brief(function: F) -> F:
     """A kernel that counts no references to its arrays and keeps the GIL, which a busy thread is slow to return."""
-    compiled: Any = kernel(function)
-    compiled.targetoptions.update(_nrt=False, nogil=False)
-    return cast(F, compiled)
+    return kernel(function, nogil=False, _nrt=False)
 
 
 def bound(function: Any, *example: Any) -> Any:

@@ -37,10 +37,10 @@ def _digest(module: str) -> str:
     return xxhash.xxh32_hexdigest("".join(_source(name) for name in sorted(found)).encode())
 
 
-def kernel(function: F, **options: bool) -> F:
+def kernel(function: F, *, nogil: bool = True, **options: bool) -> F:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
     function.__qualname__ += f"_{_digest(function.__module__)}"  # Numba names cache files after this.
-    return cast(F, numba.njit(cache=True, nogil=True, fastmath=_FAST, error_model="numpy", **options)(function))
+    return cast(F, numba.njit(cache=True, nogil=nogil, fastmath=_FAST, error_model="numpy", **options)(function))
 
 
 def bare_kernel(function: F) -> F:
