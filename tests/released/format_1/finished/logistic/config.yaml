@@ -1,0 +1,42 @@
+task: classification
+seed: 0
+seeds: 1
+device: auto
+precision: float32
+select: valid_log_loss
+report: false
+checkpoint_seconds: 30.0
+parallel: auto
+data:
+  path: ./houses.csv
+  columns: null
+  drop: [price, band]
+  missing: []
+  types: {}
+  sheet: null
+  separator: null
+  header_row: null
+  skip_rows: []
+  decimal: null
+  date_order: null
+  name: table
+  target: sold
+  positive: null
+  standardize: true
+  transform: none
+  min_category_rows: 5
+  max_categories: 100
+model:
+  name: linear
+  intercept: true
+fit:
+  method: exact
+  l1: 0.0
+  l2: null
+validation:
+  folds: 2
+  test_fraction: null
+  test: null
+  group: null
+  time: null
+threshold: auto

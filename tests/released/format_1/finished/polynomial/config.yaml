@@ -1,0 +1,43 @@
+task: regression
+seed: 0
+seeds: 1
+device: auto
+precision: float32
+select: valid_mse
+report: false
+checkpoint_seconds: 30.0
+parallel: auto
+data:
+  path: ./houses.csv
+  columns: null
+  drop: [sold, band]
+  missing: []
+  types: {}
+  sheet: null
+  separator: null
+  header_row: null
+  skip_rows: []
+  decimal: null
+  date_order: null
+  name: table
+  target: price
+  standardize: true
+  transform: quantile
+  min_category_rows: 5
+  max_categories: 100
+model:
+  name: polynomial
+  intercept: true
+  degree: 2
+  cross: true
+  terms: null
+fit:
+  method: exact
+  l1: 0.1
+  l2: null
+validation:
+  folds: 2
+  test_fraction: null
+  test: null
+  group: null
+  time: null

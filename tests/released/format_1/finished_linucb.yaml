@@ -1,0 +1,5 @@
+task: bandit
+env: {name: linear, features: 2, arms: 3}
+agent: {name: linucb}
+rounds: 100
+report: false

@@ -1,0 +1,5 @@
+task: bandit
+env: {name: linear, features: 2, arms: 3}
+agent: {name: neural, hidden: [4], replay: {size: 64, batch_size: 8, start: 8}}
+rounds: 100
+report: false

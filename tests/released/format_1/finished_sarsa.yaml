@@ -1,0 +1,7 @@
+task: td
+env: {name: mountain_car}
+features: {name: tiles, tilings: 4, tiles: 6}
+agent: {trace_decay: 0.5}
+episodes: 5
+greedy_episodes: 1
+report: false

@@ -1,0 +1,4 @@
+task: td
+env: {name: random_walk, states: 5}
+episodes: 20
+report: false

@@ -1,0 +1,4 @@
+task: bandit
+agent: {name: ucb}
+rounds: 100
+report: false

@@ -1,0 +1,7 @@
+task: regression
+validation: {folds: 2}
+data: {path: houses.csv, target: price, drop: [sold, band]}
+model: {name: mlp, hidden: [4]}
+fit: {epochs: 40, restarts: 2, average: 0.9, schedule: cosine}
+precision: float64
+report: false

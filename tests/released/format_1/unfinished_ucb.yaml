@@ -1,0 +1,4 @@
+task: bandit
+agent: {name: ucb}
+rounds: 300
+report: false
