@@ -13,8 +13,8 @@ from fa_torch.features.maps import FOURIER, GRID, LISTED, POLYNOMIAL, RADIAL, RA
 from fa_torch.features.polynomial import all_terms, factors
 from fa_torch.features.space import Input, Space
 
-_AUTO_STATES = 100_000
-_AUTO_LOGGED_STATES = 1000
+AUTO_STATES = 100_000
+AUTO_LOGGED_STATES = 1000
 _AUTO_TILED_INPUTS = 4
 
 
@@ -46,7 +46,7 @@ def chosen_name(config: FeaturesConfig, space: Space) -> str:
     measured = [own for own in space if own.moments]
     if all(own.whole and own.bounded for own in space) and (not measured or len(space) == 1):
         count = prod(own.count for own in space)
-        if count <= (_AUTO_LOGGED_STATES if measured else _AUTO_STATES):
+        if count <= (AUTO_LOGGED_STATES if measured else AUTO_STATES):
             return "tabular"
     tiled = all(own.bounded and not own.nominal for own in space) and len(space) <= _AUTO_TILED_INPUTS
     return "tiles" if tiled and not measured else "raw"

@@ -15,9 +15,10 @@ from fa_torch.features.maps import Basis, dense_features, features
 from fa_torch.features.space import Input, Space
 from fa_torch.online.exploration import choose
 from fa_torch.study.files import read_arrays, read_json, write_arrays, write_json
+from fa_torch.td.bounds import check_states
 from fa_torch.td.problem import Problem
 from fa_torch.td.rules import linear_values
-from fa_torch.td.states import read_states
+from fa_torch.td.states import Shapes, read_states
 
 FORMAT = 1
 _CHUNK_VALUES = 2**22  # Features held at once.
@@ -32,11 +33,12 @@ class Form:
     basis: Basis
     sizes: Sequence[int]  # Two for a linear function.
     actions: range | None  # None for an agent that only predicts.
+    shapes: Shapes
 
     @classmethod
     def of(cls, problem: Problem) -> "Form":
         actions = problem.env.actions if problem.config.agent.controls else None
-        return cls(problem.env.space, problem.basis_name, problem.basis, problem.sizes, actions)
+        return cls(problem.env.space, problem.basis_name, problem.basis, problem.sizes, actions, problem.env.shapes)
 
     def values(self, weights: Array, states: Array) -> Array:
         """(M, P) and (N, d) -> (M, N, A)."""
@@ -96,7 +98,8 @@ class Agent:
         return self._form.actions
 
     def _values(self, state: Any) -> tuple[Array, bool]:
-        states, single = read_states(self._form.space, state, counted=self._form.basis_name == "tabular")
+        states, single = read_states(self._form.space, self._form.shapes, state)
+        check_states(self._form.space, self._form.basis_name, self._form.basis, states)
         return self._form.values(self.weights.reshape(1, -1), states)[0], single
 
 
@@ -120,6 +123,7 @@ def save(
         space = [asdict(own) for own in form.space]
         described.append(
             {"space": space, "basis": form.basis_name, "map": form.basis.kind, "sizes": form.sizes, "actions": actions}
+            | {"shapes": form.shapes}
         )
     write_arrays(folder / "model" / "weights.safetensors", arrays, {"format": FORMAT})
     settings = [{"swept": own, "form": places[id(form)]} for own, form in zip(swept, forms, strict=True)]
@@ -161,7 +165,6 @@ def load(folder: Path, setting: int | Mapping[str, Any] | None = None, seed: int
     basis = Basis(
         described["map"], described["sizes"][0], *(arrays[f"{name}/{chosen['form']}"] for name in ("inputs", "table"))
     )
-    form = Form(
-        space, described["basis"], basis, described["sizes"], described["actions"] and range(*described["actions"])
-    )
+    actions = described["actions"] and range(*described["actions"])
+    form = Form(space, described["basis"], basis, described["sizes"], actions, described.get("shapes", {}))
     return Agent(form, arrays[f"weights/{place}"][seeds.index(seed)].copy(), chosen["swept"], seed)

@@ -40,7 +40,7 @@ class GymnasiumTeam(LinearTeam):
     def __init__(self, problem: Problem, entrants: Sequence[Entrant]) -> None:
         super().__init__(problem, entrants)
         assert isinstance(problem.env.source, Recipe)
-        self._players = Players(problem.env.source, self.seeds, len(problem.space))
+        self._players = Players(problem.env.source, self.seeds, problem.bounds_check())
         self.mail, self._turn = self._players.mail, 0
 
     def advance(self, seconds: float) -> float:

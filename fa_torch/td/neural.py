@@ -69,7 +69,7 @@ class NeuralTeam(Team):
                 self.records[name] /= 2
         self._players: Players | SpreadPlayers | None = None
         if isinstance(source, Recipe):
-            wanted = source, self.seeds, len(problem.space)
+            wanted = source, self.seeds, problem.bounds_check()
             self._players = SpreadPlayers(*wanted, pool) if pool else Players(*wanted)
         self.replay = replay = Replay(self.seeds, *_replay_shape(problem))
         last = np.zeros((count, len(problem.space)))

@@ -12,8 +12,9 @@ from fa_torch.errors import UserError
 from fa_torch.features.bases import chosen_name, listed, make_basis, with_bounds
 from fa_torch.features.maps import GRID, RAW, Basis, features
 from fa_torch.features.space import Space
+from fa_torch.td.bounds import BoundsCheck
 from fa_torch.td.environments.description import Environment, Truth
-from fa_torch.td.environments.dynamics import TERMINAL, World
+from fa_torch.td.environments.dynamics import STATE, TERMINAL, World
 
 _POINTS = 250
 _LSTD_POINTS = 50  # Each costs a solve.
@@ -54,6 +55,9 @@ class Problem:
         if self.truth is not None and basis.kind not in (GRID, RAW):  # Few states: compute each one's features once.
             return listed(features(basis, self.truth.states))
         return basis
+
+    def bounds_check(self) -> BoundsCheck:
+        return BoundsCheck.of(self.env.space, self.space, self.basis_name, self.config.features.scale)
 
     @property
     def n_outputs(self) -> int:
@@ -122,9 +126,11 @@ class Problem:
                 f"features: {size:,} of them for each of {self.n_outputs:,} actions are too many weights; the limit "
                 f"is {limits.PARAMETERS:,}. Use fewer."
             )
-        if self.config.env.name == "table" and agent.name == "lstd" and agent.discount == 1:
+        if self.config.env.name == "table":
             assert isinstance(self.env.source, World)
-            if not self.env.source.log[:, TERMINAL].any():
+            log = self.env.source.log
+            self.bounds_check().add(log[:, STATE : STATE + len(self.space)], "the log")
+            if agent.name == "lstd" and agent.discount == 1 and not log[:, TERMINAL].any():
                 raise UserError(
                     "agent.discount: 1 leaves lstd without a solution, because no row of the log is terminal. "
                     "Use a discount below 1, or check env.terminal."

@@ -10,7 +10,7 @@ import numpy as np
 from fa_torch.arrays import Array, unnest
 from fa_torch.compiled.threads import n_threads
 from fa_torch.config.study import Study
-from fa_torch.config.td import CHAINS, EnvConfig, TDConfig
+from fa_torch.config.td import CHAINS, EnvConfig, FeaturesConfig, TDConfig
 from fa_torch.devices import choose_device, require_memory
 from fa_torch.errors import UserError
 from fa_torch.models.networks import check_sizes
@@ -50,11 +50,11 @@ _STACK_BYTES = 2**29
 _GUESSED_EPISODE = 200  # Steps, to weigh a GPU against the CPU.
 
 
-def _environment(config: EnvConfig, frame: "pd.DataFrame | None") -> Environment:
+def _environment(config: EnvConfig, features: FeaturesConfig, frame: "pd.DataFrame | None") -> Environment:
     if config.name == "table":
         from fa_torch.td.environments.logs import read_log
 
-        return read_log(config, frame)
+        return read_log(config, features, frame)
     if frame is not None:
         raise UserError(f"a DataFrame was given, but env.name is {config.name}. Set env.name: table.")
     return inspect(config) if config.name == "gymnasium" else built_in(config)
@@ -94,8 +94,10 @@ class TDTask(Task[TDConfig]):
         for setting in self.settings:
             config, shape = setting.config, shape_of(setting.config)
             if shape not in shapes:
-                name = repr(config.env)
-                env = envs[name] = envs.get(name) or _environment(config.env, frame)
+                # Whether a log's numbers are IDs depends on the features.
+                counted = config.env.name == "table" and config.features.name in ("auto", "tabular")
+                name = repr((config.env, counted and config.features))
+                env = envs[name] = envs.get(name) or _environment(config.env, config.features, frame)
                 if config.env.name in CHAINS and (name, config.agent.discount) not in truths:
                     assert isinstance(env.source, World)
                     uniform = config.env.weighting == "uniform"

@@ -19,6 +19,8 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+import psutil
+
 from fa_torch.errors import UserError
 
 _START = (
@@ -45,9 +47,12 @@ def _answer(objects: dict[int, Any], requests: Sequence[Request]) -> list[Any]:
     return answers
 
 
-def _leave_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_WATCH_SECONDS)
+def _leave_with(pid: int) -> None:
+    """The trainer need not be this process's parent: a virtual environment on Windows puts a launcher between."""
+    with suppress(psutil.NoSuchProcess):
+        trainer = psutil.Process(pid)
+        while trainer.is_running() and trainer.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_WATCH_SECONDS)
     os._exit(1)
 
 

@@ -126,9 +126,61 @@ class Unseeded(Treadmill):
         return 0, {}
 
 
+class Dial(Treadmill):
+    """It declares a reading from 0 to 10, and pays for saying which half of its real range one is in."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, low=0, high=10, dtype="float64", spike_every=0):
+        self.observation_space = spaces.Box(0, 10, (1,), np.dtype(dtype).type)
+        self.low, self.high, self.spike_every, self.count = low, high, spike_every, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count += 1
+        self.reading = self.np_random.uniform(self.low, self.high, 1).astype(self.observation_space.dtype)
+        if self.spike_every and self.count % self.spike_every == 0:
+            self.reading[0] = 1e4
+        return self.reading, {}
+
+    def step(self, action):
+        return self.reading, float(action == (self.reading[0] >= (self.low + self.high) / 2)), True, False, {}
+
+
+class Board(Treadmill):
+    observation_space = spaces.Dict(cells=spaces.Box(0, 1, (2, 3)), turn=spaces.Box(0, 1, (2,)))
+
+    def __init__(self, key="turn"):
+        self.now = {"cells": np.ones((2, 3), np.float32), key: np.zeros(2, np.float32)}
+
+    def reset(self, *, seed=None, options=None):
+        return self.now, {}
+
+    def step(self, action):
+        return self.now, 1.0, True, False, {}
+
+
+class Sprint(Treadmill):
+    """It counts its own steps, and truncates after four."""
+
+    def reset(self, *, seed=None, options=None):
+        self.age = 0
+        return 0, {}
+
+    def step(self, action):
+        self.age += 1
+        return 0, 1.0, False, self.age == 4, {}
+
+
+def doubled_and_limited():
+    return gymnasium.wrappers.TransformReward(gymnasium.wrappers.TimeLimit(Treadmill(), 4), lambda reward: 2 * reward)
+
+
 def not_an_environment():
     return 3
 
 
 gymnasium.registry.pop("OwnMaze-v0", None)
 gymnasium.register("OwnMaze-v0", Maze)
+gymnasium.registry.pop("OwnLimited-v0", None)
+gymnasium.register("OwnLimited-v0", doubled_and_limited, max_episode_steps=3)

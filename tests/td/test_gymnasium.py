@@ -126,6 +126,27 @@ def test_a_longer_limit_replaces_the_registered_one(train):
     assert train(env=env, episodes=1, greedy_episodes=0).results.episode_steps[0] == 300
 
 
+@pytest.mark.parametrize(("key", "name"), [("factory", "doubled_and_limited"), ("id", "OwnLimited-v0")])
+def test_a_longer_limit_replaces_one_beneath_other_wrappers(train, own, key, name):
+    results = train(env={key: own(name), "max_episode_steps": 9}, episodes=2).results
+    assert results[["episode_steps", "greedy_return"]].iloc[0].tolist() == [9, 18]
+
+
+@pytest.mark.parametrize("episodes", [1, 10**9])
+def test_a_limit_above_one_that_the_environment_counts_itself_is_refused(train, own, episodes):
+    with pytest.raises(ValueError, match=r"env.max_episode_steps: 9 .* after 4 steps"):
+        train(env={"factory": own("Sprint"), "max_episode_steps": 9}, episodes=episodes)
+    assert train(env={"factory": own("Sprint"), "max_episode_steps": 4}, episodes=30).results["return"][0] == 4
+
+
+def test_workers_stay_when_a_launcher_stands_between_them_and_the_trainer(train, own, tmp_path, monkeypatch):
+    (launcher := tmp_path / "python").write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?\n')
+    launcher.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(launcher))
+    run = train(env={"factory": own("Treadmill"), "max_episode_steps": 3}, episodes=2, seeds=2)
+    assert run.members["return"].tolist() == [3, 3]
+
+
 def test_given_bounds_fill_in_only_the_missing_ones(train):
     features = {"name": "rbf", "centers": 3, "low": [None, -3, None, -3], "high": [None, 3, None, 3]}
     assert fa_torch.load(train(env={"id": "CartPole-v1"}, features=features, episodes=2)).weights.shape == (2, 81)

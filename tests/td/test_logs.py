@@ -35,6 +35,22 @@ def test_whatever_follows_a_terminal_row_is_ignored(train, log, after, flags):
     assert_allclose(fa_torch.load(train(env=env, agent=LSTD)).weights, [4, 3], atol=1e-4)
 
 
+@pytest.mark.parametrize(("features", "middle"), [("auto", 52_007), ("tabular", 4 * 10**15 + 1)])
+def test_widely_spaced_ids_each_get_a_value_of_their_own(train, log, features, middle):
+    text = "s,next_s,reward,terminal\n" + f"17,{middle},-5,0\n{middle},90001,8,0\n90001,,-2,1\n" * 2
+    agent = fa_torch.load(train(env={"path": log(text)}, features=features, agent=LSTD))
+    assert_allclose(agent.value([17, middle, 90_001]), [1, 6, -2], atol=1e-4)
+    assert agent.value(float(middle)) == agent.value({"s": middle}) == pytest.approx(6, abs=1e-4)
+    with pytest.raises(ValueError, match="18 was not in the log"):
+        agent.value(18)
+
+
+def test_whole_numbers_that_seldom_recur_are_a_measurement(train):
+    price = np.random.default_rng(0).integers(10**6, size=100)
+    frame = pd.DataFrame({"price": price, "next_price": 0, "reward": price / 1000, "terminal": 1})
+    assert fa_torch.load(train(frame, env="table", agent=LSTD)).value(2500) == pytest.approx(2.5, abs=1e-3)
+
+
 def test_a_table_of_values_refuses_a_state_beyond_its_log(train, log):
     agent = fa_torch.load(train(env={"path": log("s,next_s,reward,terminal\n1,2,0,0\n2,3,1,1\n")}))
     with pytest.raises(ValueError, match="from 1 to 2"):

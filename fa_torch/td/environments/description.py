@@ -1,7 +1,7 @@
 """What agents need to know of an environment, and the descriptions of the built-in ones."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from fa_torch.config.td import EnvConfig
 from fa_torch.features.space import Input, Space
 from fa_torch.td.environments import dynamics
 from fa_torch.td.environments.dynamics import World
+from fa_torch.td.states import Shapes
 
 if TYPE_CHECKING:
     from fa_torch.td.environments.recipes import Recipe
@@ -27,6 +28,7 @@ class Environment:
     weights: Array | None = None  # and perhaps (D,) weights to start from.
     fingerprint: str = ""
     notes: tuple[str, ...] = ()
+    shapes: Shapes = field(default_factory=dict)
 
 
 class Truth(NamedTuple):

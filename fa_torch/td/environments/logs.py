@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
+from fa_torch import limits
 from fa_torch.arrays import Array
-from fa_torch.config.td import EnvConfig
+from fa_torch.config.td import EnvConfig, FeaturesConfig
 from fa_torch.data.tables import Table, read_table
 from fa_torch.errors import UserError
+from fa_torch.features.bases import AUTO_LOGGED_STATES, AUTO_STATES
 from fa_torch.features.space import Input
 from fa_torch.td.environments.description import Environment
 from fa_torch.td.environments.dynamics import LOG, World
@@ -22,6 +24,7 @@ _FLAGS = {
     **dict.fromkeys(["0", "0.0", "false", "f", "no", "n"], 0.0),
 }
 _SAMPLE = 2000
+_FEW_STATES = 20  # So few numbers are taken for IDs even if they do not recur.
 
 
 def _refuse(table: Table, name: str, wrong: Array, problem: str) -> None:
@@ -102,11 +105,30 @@ def _input(table: Table, name: str, next_name: str, terminal: Array) -> tuple[In
     return Input(name, low, high, whole=whole, moments=(float(now.mean()), spread)), now, later
 
 
+def _holds_ids(own: Input, now: Array, features: FeaturesConfig) -> bool:
+    """Whether a log's only state column holds numbers too far apart for a table to have a place for each between."""
+    if own.levels or not own.whole or (features.low, features.high) != (None, None):
+        return False
+    if features.name != "auto":
+        return features.name == "tabular" and own.count > limits.FEATURES
+    distinct = len(np.unique(now))
+    return own.count > AUTO_LOGGED_STATES and distinct <= min(AUTO_STATES, max(_FEW_STATES, len(now) / 2))
+
+
+def _as_ids(own: Input, now: Array, later: Array) -> tuple[Input, Array, Array]:
+    ids = np.union1d(now, later)
+    if np.abs(ids).max() >= 2**53:
+        raise UserError(f"{own.name} holds IDs too long to be read as numbers. Make it a category in env.types.")
+    levels = [str(int(number)) for number in ids]
+    named = Input(own.name, 0, len(ids) - 1, whole=True, nominal=True, levels=levels)
+    return named, np.searchsorted(ids, now).astype(float), np.searchsorted(ids, later).astype(float)
+
+
 def _rows(table: Table, rows: Array) -> Table:
     return replace(table, cells=[column.take(rows) for column in table.cells], rows=table.rows[rows])
 
 
-def read_log(config: EnvConfig, frame: "pd.DataFrame | None") -> Environment:
+def read_log(config: EnvConfig, features: FeaturesConfig, frame: "pd.DataFrame | None") -> Environment:
     if frame is None and config.path is None:
         raise UserError("env.name: table needs env.path, a table of logged transitions.")
     table = read_table(frame if frame is not None else str(config.path), config, section="env")
@@ -117,7 +139,11 @@ def read_log(config: EnvConfig, frame: "pd.DataFrame | None") -> Environment:
     if config.ratio is not None:
         ratio = _numbers(table, config.ratio, "env.ratio")
         _refuse(table, config.ratio, ratio < 0, "an importance ratio cannot be negative")
-    space, now, later = zip(*(_input(table, *pair, terminal) for pair in _column_pairs(table, config)), strict=True)
+    columns, notes = [_input(table, *pair, terminal) for pair in _column_pairs(table, config)], table.notes
+    if len(columns) == 1 and _holds_ids(*columns[0][:2], features):
+        columns = [_as_ids(*columns[0])]
+        notes = (*notes, f"{columns[0][0].name} is read as IDs. If it is a measurement, set features.name: raw.")
+    space, now, later = zip(*columns, strict=True)
     states, next_states = np.column_stack(now), np.column_stack(later)
     # An episode goes on only while each row starts where the last one ended.
     cut = np.append((next_states[:-1] != states[1:]).any(axis=1), True) & ~terminal
@@ -133,5 +159,5 @@ def read_log(config: EnvConfig, frame: "pd.DataFrame | None") -> Environment:
         World(LOG, log=np.ascontiguousarray(log), starts=starts, shuffled=config.shuffle),
         sample=lambda: sample,
         fingerprint=xxhash.xxh3_128_hexdigest(log.tobytes() + repr(space).encode()),
-        notes=(*table.notes, note),
+        notes=(*notes, note),
     )

@@ -2,6 +2,7 @@
 
 import warnings
 from array import array
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from math import isfinite
@@ -12,20 +13,29 @@ import numpy as np
 from fa_torch.arrays import Array, State
 from fa_torch.errors import UserError
 from fa_torch.seeds import seed_sequence
+from fa_torch.td.bounds import BoundsCheck
 from fa_torch.td.environments.answers import read_answer, read_reset
 from fa_torch.td.environments.dynamics import CUT, RATIO, REWARD, STATE, TERMINAL
-from fa_torch.td.environments.recipes import Recipe, inputs
-from fa_torch.td.states import flatten
+from fa_torch.td.environments.recipes import Recipe, array_shapes, inputs
+from fa_torch.td.states import check_layout, flatten
 from fa_torch.td.workers import Crew, Pool
 
 RESET, IDLE = -1, -2  # Orders other than an action.
+_LAYOUT_CHECKS = 8  # An environment's first observations are compared with the layout of its space.
+_RECENT_NUMBERS = 2048  # Of the observations that wait to be checked against the bounds together.
+# An environment has a time limit of its own once this many episodes were cut at one length, and none was longer.
+_CUTS_DURING_RUN, _CUTS_AT_END = 20, 3
 
 
 class Player:
     """One member's environment. It writes each step to the member's mail."""
 
-    def __init__(self, recipe: Recipe, seed: int, mail: Array) -> None:
+    def __init__(self, recipe: Recipe, seed: int, mail: Array, bounds: BoundsCheck) -> None:
         self.env, self._name = recipe.make(), recipe.name
+        self._bounds, self._shapes = bounds, array_shapes(self.env.observation_space, "observation")
+        self._recent = np.empty((max(1, _RECENT_NUMBERS // len(bounds.space)), len(bounds.space)))
+        self._n_recent, self._layout_checks = 0, _LAYOUT_CHECKS
+        self._limit, self._longest, self._cuts = recipe.config.max_episode_steps, 0, Counter[int]()
         self._first_seed = int(seed_sequence(seed, "episodes").generate_state(1)[0])
         self._first_action = int(self.env.action_space.start)
         self._x = mail[STATE:]
@@ -42,6 +52,7 @@ class Player:
         """Take an action, or start an episode."""
         mail = self._mail
         if order == RESET:
+            self._longest = max(self._longest, len(self.actions))
             del self.actions[:]
             self.resets += 1
             # A large odd stride keeps different members from sharing a run of seeds.
@@ -63,13 +74,45 @@ class Player:
                 f"{self._name} returned the reward {mail[REWARD]} and the observation {answer[0]}, "
                 f"{len(self.actions)} steps into an episode. Both must be finite."
             )
-        if self._cases and not terminated:
-            for at, low, high in self._cases:
-                if not low <= mail[at] <= high:
-                    raise UserError(
-                        f"{self._name} returned the observation {answer[0]}, which is outside its observation_space: "
-                        f"{mail[at]:g} should be from {low:g} to {high:g}."
-                    )
+        if terminated:
+            return
+        for at, low, high in self._cases:
+            if not low <= mail[at] <= high:
+                raise UserError(
+                    f"{self._name} returned the observation {answer[0]}, which is outside its observation_space: "
+                    f"{mail[at]:g} should be from {low:g} to {high:g}."
+                )
+        if self._layout_checks:
+            self._layout_checks -= 1
+            names = [own.name for own in self._bounds.space]
+            check_layout(answer[0], "observation", names, self._shapes, f"{self._name} returned a wrong observation")
+        self._recent[self._n_recent] = self._x
+        self._n_recent += 1
+        if self._n_recent == len(self._recent):
+            self._check_bounds()
+        if truncated and self._limit:
+            self._cuts[len(self.actions)] += 1
+            self._check_time_limit(_CUTS_DURING_RUN)
+
+    def _check_bounds(self) -> None:
+        if self._n_recent:
+            self._bounds.add(self._recent[: self._n_recent], self._name)
+        self._n_recent = 0
+
+    def _check_time_limit(self, cuts: int) -> None:
+        """A limit that the environment counts for itself cannot be lifted, as a TimeLimit wrapper's is."""
+        if self._limit and len(self._cuts) == 1:
+            [(length, count)] = self._cuts.items()
+            if count >= cuts and self._longest <= length < self._limit:
+                raise UserError(
+                    f"env.max_episode_steps: {self._limit} cannot be reached, because {self._name} itself truncates "
+                    f"episodes after {length} steps. Raise the limit in the environment, or remove this key."
+                )
+
+    def close(self) -> None:
+        self.env.close()
+        self._check_bounds()
+        self._check_time_limit(_CUTS_AT_END)
 
     def replay(self, resets: int, actions: Sequence[int], x: Array) -> bool:
         """Go back to where a checkpoint was, and say whether the state there is x again."""
@@ -85,9 +128,9 @@ class Player:
 class Players:
     """The environments of some members."""
 
-    def __init__(self, recipe: Recipe, seeds: Sequence[int], n_inputs: int) -> None:
-        self.mail = np.zeros((len(seeds), STATE + n_inputs))
-        self.each = [Player(recipe, seed, mail) for seed, mail in zip(seeds, self.mail, strict=True)]
+    def __init__(self, recipe: Recipe, seeds: Sequence[int], bounds: BoundsCheck) -> None:
+        self.mail = np.zeros((len(seeds), STATE + len(bounds.space)))
+        self.each = [Player(recipe, seed, mail, bounds) for seed, mail in zip(seeds, self.mail, strict=True)]
 
     def obey(self, orders: Array) -> Array:
         for player, order in zip(self.each, orders.tolist(), strict=True):
@@ -109,15 +152,15 @@ class Players:
 
     def close(self) -> None:
         for player in self.each:
-            player.env.close()
+            player.close()
 
 
 class SpreadPlayers:
     """Gymnasium environments in a pool's processes, each of which takes a run of the members."""
 
-    def __init__(self, recipe: Recipe, seeds: Sequence[int], n_inputs: int, pool: Pool) -> None:
+    def __init__(self, recipe: Recipe, seeds: Sequence[int], bounds: BoundsCheck, pool: Pool) -> None:
         self._parts = np.array_split(np.arange(len(seeds)), min(pool.size, len(seeds)))
-        builders = [partial(Players, recipe, [seeds[m] for m in part], n_inputs) for part in self._parts]
+        builders = [partial(Players, recipe, [seeds[m] for m in part], bounds) for part in self._parts]
         self._crew = Crew(pool, builders, range(len(builders)))
 
     def obey(self, orders: Array) -> Array:

@@ -19,6 +19,7 @@ from fa_torch.features.space import Input
 from fa_torch.imports import find, load_module
 from fa_torch.td.environments.answers import read_answer, read_reset
 from fa_torch.td.environments.description import Environment
+from fa_torch.td.states import Shapes
 from fa_torch.td.workers import pickler
 
 _NO_BOUND = 1e30  # Many environments write the largest float32 where they mean infinity.
@@ -56,15 +57,23 @@ class Recipe:
             gymnasium.registry.setdefault(self.registered.id, self.registered)
         try:
             if config.factory:
-                return (self.factory or find(name, key))(**kwargs)
-            if config.max_episode_steps is not None:
-                kwargs["max_episode_steps"] = config.max_episode_steps
-            return gymnasium.make(_located(name), **kwargs)
+                env = (self.factory or find(name, key))(**kwargs)
+            else:
+                env = gymnasium.make(_located(name), **kwargs)
         except UserError:
             raise
         except (gymnasium.error.Error, ImportError, TypeError, ValueError, KeyError) as error:
             given = f" with env.kwargs {config.kwargs}" if config.kwargs else ""
             raise UserError(f"{key}: cannot make {name}{given}: {type(error).__name__}: {error}") from error
+        return env if config.max_episode_steps is None else _without_time_limits(env)
+
+
+def _without_time_limits(env: Any) -> Any:
+    """Take out every TimeLimit wrapper, however deep. The agent cuts episodes at env.max_episode_steps itself."""
+    gymnasium = _gymnasium()
+    if isinstance(env, gymnasium.Wrapper):
+        env.env = _without_time_limits(env.env)
+    return env.env if type(env) is gymnasium.wrappers.TimeLimit else env
 
 
 def _located(name: str) -> str:
@@ -99,6 +108,18 @@ def _for_workers(config: EnvConfig, env: Any) -> Recipe | None:
     return recipe
 
 
+def _parts(space: Any, name: str) -> list[tuple[str, Any]]:
+    """The spaces in a Tuple or a Dict, with their names, in the order in which they are flattened."""
+    keys = sorted(space.spaces, key=str) if isinstance(space.spaces, dict) else range(len(space))
+    return [(f"{name}[{key}]", space[key]) for key in keys]
+
+
+def array_shapes(space: Any, name: str) -> Shapes:
+    if space.shape is not None:
+        return {name: [int(length) for length in space.shape]}
+    return {key: shape for own, part in _parts(space, name) for key, shape in array_shapes(part, own).items()}
+
+
 def inputs(space: Any, name: str) -> Iterator[Input]:
     spaces = _gymnasium().spaces
     if isinstance(space, spaces.Discrete):
@@ -115,8 +136,8 @@ def inputs(space: Any, name: str) -> Iterator[Input]:
             bounds = low if low > -_NO_BOUND else -np.inf, high if high < _NO_BOUND else np.inf
             yield Input(f"{name}[{i}]", *bounds, whole=space.dtype.kind in "iub")
     elif isinstance(space, spaces.Tuple | spaces.Dict):
-        for part in sorted(space.spaces, key=str) if isinstance(space, spaces.Dict) else range(len(space)):
-            yield from inputs(space[part], f"{name}[{part}]")
+        for part_name, part in _parts(space, name):
+            yield from inputs(part, part_name)
     else:
         raise UserError(
             f"the observation space {space} is not supported. It should be Box, Discrete, MultiDiscrete or "
@@ -165,4 +186,5 @@ def inspect(config: EnvConfig) -> Environment:
     if (source := _for_workers(config, env)) is None:
         source = Recipe(config, travels=False)
         notes = (f"{name} cannot be sent to other processes, so it uses one core. Define it in a module of its own.",)
-    return Environment(space, source, actions, limit, sample=partial(_wander, source, actions, len(space)), notes=notes)
+    sample, shapes = partial(_wander, source, actions, len(space)), array_shapes(env.observation_space, "observation")
+    return Environment(space, source, actions, limit, sample=sample, notes=notes, shapes=shapes)
