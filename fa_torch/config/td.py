@@ -228,7 +228,11 @@ class TDConfig(TaskConfig):
             returns = ["final_return", "return", *(["greedy_return"] if self.greedy_episodes else [])]
             return {**dict.fromkeys(returns, "max"), "episode_steps": "min", "td_error": "min"}
         known = ["value_rmse", "mean_value_rmse"] if self.env.name in CHAINS else []
-        return dict.fromkeys([*known, "return_error", "td_error"], "min")
+        errors = ["return_error", "td_error"]
+        if self.env.name == "table":  # Once rows repeat, return_error is an error on training rows.
+            repeats = self.env.passes > 1 or self.episodes or self.steps
+            errors.insert(0 if repeats else 2, "validation_error")
+        return dict.fromkeys([*known, *errors], "min")
 
     def check(self) -> None:
         self._check_environment()

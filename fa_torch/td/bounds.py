@@ -50,7 +50,7 @@ class BoundsCheck:
         outside = np.array([states < self.limits[0], states > self.limits[1]])
         self.seen, self.outside = self.seen + len(states), self.outside + outside.sum(axis=1)
         too_many = (self.outside >= _FEWEST_OUTSIDE) & (self.outside > self.tolerated_share * self.seen)
-        for j in np.flatnonzero(too_many.any(axis=0)):
+        for j in np.flatnonzero(too_many.any(axis=0)).tolist():
             own = self.space[j]
             raise UserError(
                 f"{source}: {own.name} was far outside its bounds, {own.low:g} to {own.high:g}, in "

@@ -22,6 +22,7 @@ from fa_torch.td.environments.description import Environment, built_in, solve_ch
 from fa_torch.td.environments.dynamics import World
 from fa_torch.td.environments.recipes import Recipe, inspect
 from fa_torch.td.figures import value_plots
+from fa_torch.td.holdout import ValidatedStack, split
 from fa_torch.td.linear import linear_bytes
 from fa_torch.td.linear_compiled import CompiledTeam
 from fa_torch.td.linear_gymnasium import GymnasiumTeam
@@ -43,6 +44,7 @@ _METRICS = (
     "episode_steps",
     "value_rmse",
     "mean_value_rmse",
+    "validation_error",
     "return_error",
     "td_error",
 )
@@ -153,7 +155,7 @@ class TDTask(Task[TDConfig]):
     def plan(self, workers: int) -> list[list[int]]:
         return self.partition(self._shape, self._most, workers)
 
-    def build(self, members: list[int]) -> TDStack:
+    def build(self, members: list[int]) -> TDStack | ValidatedStack:
         chosen = [self.members[place] for place in members]
         problems = [self.problems[member.setting] for member in chosen]
         entrants = [Entrant(self.settings[member.setting].config, member.seed) for member in chosen]
@@ -167,7 +169,13 @@ class TDTask(Task[TDConfig]):
             kind, pool = partial(NeuralTeam, device=device, pool=pool), Pool(1)
         elif problems[0].neural and not in_python and self.config.precision != "bfloat16":
             kind = FusedTeam
-        return TDStack(problems, entrants, kind, pool, device)
+        stack = TDStack(problems, entrants, kind, pool, device)
+        if self.study.select != "validation_error":
+            return stack
+        training, held_out = split(problems[0])
+        return ValidatedStack(
+            stack, TDStack([training] * len(chosen), entrants, kind, pool, device), training, held_out
+        )
 
     def score(self, finished: list[Finished]) -> Scores:
         self._pool.close()

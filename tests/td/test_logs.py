@@ -98,6 +98,24 @@ def test_the_return_error_compares_predictions_with_what_followed(train, ratio):
     assert run.results.return_error[0] == pytest.approx(np.sqrt(np.mean(np.square(misses))))
 
 
+@pytest.mark.parametrize("terminal", [1, 0])
+def test_a_basis_that_memorises_noise_is_not_selected(train, terminal):
+    x, reward = np.random.default_rng(0).normal(size=(2, 401))
+    frame = pd.DataFrame({"x": x[:-1], "next_x": x[1:], "reward": reward[1:], "terminal": terminal})
+    sweep = {"features": ["raw", {"name": "tiles", "tiles": 2000}]}
+    results = train(frame, env="table", agent={"discount": 0}, sweep=sweep).results
+    assert results.return_error.min() < 0.5 and results.validation_error.min() > 0.75  # No one can beat σ = 1.
+
+
+def test_the_validation_error_is_that_of_an_agent_that_never_saw_the_last_rows(train):
+    frame = pd.DataFrame({"s": 0, "next_s": 0, "reward": [3] * 18 + [1, 5], "terminal": [0] * 19 + [1]})
+    run = train(frame, env={"name": "table", "passes": 2}, agent={"name": "lstd", "discount": 0.5})
+    # The first 18 rows give v = 3 / (1 - γ) = 6, and the returns that follow are 3.5 and 5.
+    assert run.summary["select"] == "validation_error"
+    assert run.results.validation_error[0] == pytest.approx(np.sqrt((2.5**2 + 1) / 2), abs=1e-5)
+    assert fa_torch.load(run).value(0) == pytest.approx(60 / (20 - 19 / 2), abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("text", "keys", "message"),
     [

@@ -31,6 +31,11 @@ class World(NamedTuple):
     shuffled: bool = False
 
 
+def log_world(log: Array, shuffled: bool) -> World:
+    starts = np.flatnonzero(np.append(True, log[:-1, [TERMINAL, CUT]].any(axis=1)))
+    return World(LOG, log=np.ascontiguousarray(log), starts=starts, shuffled=shuffled)
+
+
 @part
 def _move(kind: int, states: int, moves: int, state: int, move: int) -> tuple[int, float, float]:
     """A chain's next state, the reward, and the importance ratio."""

@@ -14,7 +14,7 @@ from fa_torch.errors import UserError
 from fa_torch.features.bases import AUTO_LOGGED_STATES, AUTO_STATES
 from fa_torch.features.space import Input
 from fa_torch.td.environments.description import Environment
-from fa_torch.td.environments.dynamics import LOG, World
+from fa_torch.td.environments.dynamics import log_world
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -142,21 +142,21 @@ def read_log(config: EnvConfig, features: FeaturesConfig, frame: "pd.DataFrame |
     columns, notes = [_input(table, *pair, terminal) for pair in _column_pairs(table, config)], table.notes
     if len(columns) == 1 and _holds_ids(*columns[0][:2], features):
         columns = [_as_ids(*columns[0])]
-        notes = (*notes, f"{columns[0][0].name} is read as IDs. If it is a measurement, set features.name: raw.")
+        notes = [*notes, f"{columns[0][0].name} is read as IDs. If it is a measurement, set features.name: raw."]
     space, now, later = zip(*columns, strict=True)
     states, next_states = np.column_stack(now), np.column_stack(later)
     # An episode goes on only while each row starts where the last one ended.
     cut = np.append((next_states[:-1] != states[1:]).any(axis=1), True) & ~terminal
     log = np.column_stack([reward, terminal, cut, ratio, states, next_states])
-    starts = np.flatnonzero(np.append(True, (cut | terminal)[:-1]))
+    world = log_world(log, config.shuffle)
     sample = states[:: -(-len(states) // _SAMPLE)].copy()
     note = (
-        f"{len(log):,} transitions in {len(starts):,} episodes, of which {int(terminal.sum()):,} end in a terminal "
-        f"state. The state is {', '.join(own.name for own in space)}."
+        f"{len(log):,} transitions in {len(world.starts):,} episodes, of which {int(terminal.sum()):,} end in a "
+        f"terminal state. The state is {', '.join(own.name for own in space)}."
     )
     return Environment(
         space,
-        World(LOG, log=np.ascontiguousarray(log), starts=starts, shuffled=config.shuffle),
+        world,
         sample=lambda: sample,
         fingerprint=xxhash.xxh3_128_hexdigest(log.tobytes() + repr(space).encode()),
         notes=(*notes, note),
