@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from fa_torch.config.study import Study
 from fa_torch.config.td import TDConfig
-from fa_torch.td.agent import load as load
+from fa_torch.td.policy import load as load
 from fa_torch.td.task import TDTask
 
 if TYPE_CHECKING:

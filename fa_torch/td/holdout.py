@@ -6,8 +6,8 @@ import numpy as np
 
 from fa_torch.arrays import Array, State, nest, unnest
 from fa_torch.study.task import Curve
-from fa_torch.td.agent import Form
 from fa_torch.td.environments.dynamics import CUT, RATIO, REWARD, STATE, TERMINAL, World, log_world
+from fa_torch.td.policy import Form
 from fa_torch.td.problem import Problem
 from fa_torch.td.stack import TDStack
 

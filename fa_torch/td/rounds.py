@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from fa_torch.arrays import Array
 from fa_torch.compiled.threads import n_threads, spread
-from fa_torch.td.team import Team
+from fa_torch.td.agent_stack import Team
 
 Play = Callable[[Array, int], None]  # Takes each of some members this many ticks on, or until it must be measured.
 

@@ -8,9 +8,9 @@ import torch
 
 from fa_torch.arrays import Array, State, nest, unnest
 from fa_torch.study.task import Curve
-from fa_torch.td.ledger import TAGS, VALUE_ERROR
+from fa_torch.td.agent_stack import Entrant, Team
 from fa_torch.td.problem import Problem
-from fa_torch.td.team import Entrant, Team
+from fa_torch.td.statistics import TAGS, VALUE_ERROR
 from fa_torch.td.workers import Crew, Pool
 
 TeamKind = Callable[[Problem, Sequence[Entrant]], Team]

@@ -17,20 +17,20 @@ from fa_torch.models.networks import check_sizes
 from fa_torch.study.curves import write_parquet
 from fa_torch.study.exhibits import number
 from fa_torch.study.task import Conclusion, Findings, Finished, Member, Scores, Task
-from fa_torch.td import agent
+from fa_torch.td import policy
+from fa_torch.td.agent_stack import Entrant
 from fa_torch.td.environments.description import Environment, built_in, solve_chain
 from fa_torch.td.environments.dynamics import World
-from fa_torch.td.environments.recipes import Recipe, inspect
-from fa_torch.td.figures import value_plots
+from fa_torch.td.environments.factory import Recipe, inspect
 from fa_torch.td.holdout import ValidatedStack, split
-from fa_torch.td.linear import linear_bytes
-from fa_torch.td.linear_compiled import CompiledTeam
-from fa_torch.td.linear_gymnasium import GymnasiumTeam
-from fa_torch.td.neural import CPU, NeuralTeam, neural_bytes
-from fa_torch.td.neural_compiled import FusedTeam
+from fa_torch.td.linear.agents import linear_bytes
+from fa_torch.td.linear.built_in import CompiledTeam
+from fa_torch.td.linear.gymnasium import GymnasiumTeam
+from fa_torch.td.neural.agents import CPU, NeuralTeam, neural_bytes
+from fa_torch.td.neural.fused import FusedTeam
 from fa_torch.td.problem import Problem, shape_of
 from fa_torch.td.stack import TDStack, TeamKind
-from fa_torch.td.team import Entrant
+from fa_torch.td.value_plots import value_plots
 from fa_torch.td.workers import Pool
 from fa_torch.training.layout import Network
 
@@ -198,9 +198,9 @@ class TDTask(Task[TDConfig]):
     def conclude(self, findings: Findings) -> Conclusion:
         best, finished, weights = findings.best, findings.finished, self._weights(findings.finished)
         diverged = findings.scores.diverged[np.array(self.places())]
-        forms = {id(problem): agent.Form.of(problem) for problem in self.problems}
+        forms = {id(problem): policy.Form.of(problem) for problem in self.problems}
         swept = [setting.swept for setting in self.settings]
-        agent.save(findings.folder, [forms[id(p)] for p in self.problems], swept, weights, diverged, self.seeds, best)
+        policy.save(findings.folder, [forms[id(p)] for p in self.problems], swept, weights, diverged, self.seeds, best)
         write_parquet(self, finished, findings.folder / "curves.parquet")
         totals = {name: int(self.collect(finished, name).sum()) for name in ("steps", "episodes", "stalled")}
         shown = [name for name in _METRICS if name in self.settings[best].config.metrics()]

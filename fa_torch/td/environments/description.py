@@ -14,7 +14,7 @@ from fa_torch.td.environments.dynamics import World
 from fa_torch.td.states import Shapes
 
 if TYPE_CHECKING:
-    from fa_torch.td.environments.recipes import Recipe
+    from fa_torch.td.environments.factory import Recipe
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from fa_torch.arrays import Array
 from fa_torch.compiled.jit import inlined, kernel, part
 from fa_torch.compiled.streams import below, bits_at, uniform
-from fa_torch.td.ledger import FINISHED, WORLD, Step
+from fa_torch.td.statistics import FINISHED, WORLD, Step
 
 WALK, BOYAN, BAIRD, MOUNTAIN_CAR, CART_POLE, LOG = range(6)
 POLE_ANGLE: Final = 12 * 2 * np.pi / 360

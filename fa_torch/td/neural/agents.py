@@ -11,14 +11,14 @@ from fa_torch.arrays import Array, State, nest, unnest
 from fa_torch.config.fit import FitConfig
 from fa_torch.features.maps import blank, dense_features, spare_size
 from fa_torch.online.replay import Fields, Replay, replay_bytes
-from fa_torch.td import ledger
+from fa_torch.td import statistics
+from fa_torch.td.agent_stack import ALL, Entrant, Team
 from fa_torch.td.environments.dynamics import STATE, World, post_all
-from fa_torch.td.environments.players import IDLE, RESET, Players, SpreadPlayers, begin_again, pack, unpack
-from fa_torch.td.environments.recipes import Recipe
-from fa_torch.td.ledger import FINISHED
-from fa_torch.td.neural_steps import STATES, Batch, Books, Encoder, Memory, aim_all, respond_all, sense
+from fa_torch.td.environments.factory import Recipe
+from fa_torch.td.environments.gymnasium import IDLE, RESET, Players, SpreadPlayers, begin_again, pack, unpack
+from fa_torch.td.neural.steps import STATES, Batch, Books, Encoder, Memory, aim_all, respond_all, sense
 from fa_torch.td.problem import Problem
-from fa_torch.td.team import ALL, Entrant, Team
+from fa_torch.td.statistics import FINISHED
 from fa_torch.td.workers import Pool
 from fa_torch.training import codes
 from fa_torch.training.engines import make_learner
@@ -93,7 +93,7 @@ class NeuralTeam(Team):
         self._own = np.arange(count)
         self._tables = self.learner.tables(self._batch.x, self._batch.y, self._own)
         self._off_policy = problem.config.env.name == "baird" or problem.config.env.ratio is not None
-        self._method = getattr(ledger, agent.name.upper())
+        self._method = getattr(statistics, agent.name.upper())
 
     def advance(self, seconds: float) -> float:
         deadline = time.perf_counter() + seconds

@@ -17,8 +17,8 @@ from fa_torch.config.td import EnvConfig
 from fa_torch.errors import UserError
 from fa_torch.features.space import Input
 from fa_torch.imports import find, load_module
-from fa_torch.td.environments.answers import read_answer, read_reset
 from fa_torch.td.environments.description import Environment
+from fa_torch.td.environments.validation import read_answer, read_reset
 from fa_torch.td.states import Shapes
 from fa_torch.td.workers import pickler
 

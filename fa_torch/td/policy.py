@@ -16,8 +16,8 @@ from fa_torch.features.space import Input, Space
 from fa_torch.online.exploration import choose
 from fa_torch.study.files import read_arrays, read_json, write_arrays, write_json
 from fa_torch.td.bounds import check_states
+from fa_torch.td.linear.rules import linear_values
 from fa_torch.td.problem import Problem
-from fa_torch.td.rules import linear_values
 from fa_torch.td.states import Shapes, read_states
 
 FORMAT = 1
@@ -51,7 +51,7 @@ class Form:
             phi = features(self.basis, states)
             linear_values(np.ascontiguousarray(weights), np.arange(len(weights)), self.basis.size, phi, values)
         elif len(states):
-            from fa_torch.td.neural import value_networks
+            from fa_torch.td.neural.agents import value_networks
 
             x = np.repeat(dense_features(self.basis, states)[None], len(weights), axis=0)
             values[:] = value_networks(self.sizes, weights, weights.dtype.name).outputs(x)

@@ -9,11 +9,11 @@ import numpy as np
 from fa_torch.arrays import Array, State
 from fa_torch.features.maps import GRID, blank, features, spare_size
 from fa_torch.features.vectors import Place
-from fa_torch.td.ledger import TAGS
+from fa_torch.td.agent_stack import ALL, Entrant, Team, rows
+from fa_torch.td.linear.rules import Minds, Sizes, linear_values
+from fa_torch.td.linear.traces import NEGLIGIBLE
 from fa_torch.td.problem import Problem
-from fa_torch.td.rules import Minds, Sizes, linear_values
-from fa_torch.td.team import ALL, Entrant, Team, rows
-from fa_torch.td.traces import NEGLIGIBLE
+from fa_torch.td.statistics import TAGS
 
 
 def linear_bytes(problem: Problem) -> int:

@@ -8,14 +8,14 @@ import numpy as np
 from fa_torch.arrays import Array, State
 from fa_torch.compiled.jit import kernel
 from fa_torch.features.maps import Basis
+from fa_torch.td.agent_stack import Entrant
 from fa_torch.td.environments.dynamics import STATE, read_step
-from fa_torch.td.environments.players import RESET, Players, begin_again, pack, unpack
-from fa_torch.td.environments.recipes import Recipe
-from fa_torch.td.ledger import FINISHED
-from fa_torch.td.linear import LinearTeam
+from fa_torch.td.environments.factory import Recipe
+from fa_torch.td.environments.gymnasium import RESET, Players, begin_again, pack, unpack
+from fa_torch.td.linear.agents import LinearTeam
+from fa_torch.td.linear.rules import Minds, Sizes, one_mind, react
 from fa_torch.td.problem import Problem
-from fa_torch.td.rules import Minds, Sizes, one_mind, react
-from fa_torch.td.team import Entrant
+from fa_torch.td.statistics import FINISHED
 
 _SHORTEST_TURN = 0.002
 

@@ -14,9 +14,9 @@ from fa_torch.arrays import Array, State
 from fa_torch.errors import UserError
 from fa_torch.seeds import seed_sequence
 from fa_torch.td.bounds import BoundsCheck
-from fa_torch.td.environments.answers import read_answer, read_reset
 from fa_torch.td.environments.dynamics import CUT, RATIO, REWARD, STATE, TERMINAL
-from fa_torch.td.environments.recipes import Recipe, array_shapes, inputs
+from fa_torch.td.environments.factory import Recipe, array_shapes, inputs
+from fa_torch.td.environments.validation import read_answer, read_reset
 from fa_torch.td.states import check_layout, flatten
 from fa_torch.td.workers import Crew, Pool
 

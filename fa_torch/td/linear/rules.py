@@ -13,8 +13,20 @@ from fa_torch.compiled.streams import below
 from fa_torch.features.maps import Basis, encode
 from fa_torch.features.vectors import add, inner
 from fa_torch.online.exploration import epsilon_greedy, highest
-from fa_torch.td.ledger import AGENT, LSTD, REPLACING, SARSA, TDC, TRAINING, TRUE_ONLINE, Q, Step, state_value, tally
-from fa_torch.td.traces import Trace, fade, follow, mark, overlap
+from fa_torch.td.linear.traces import Trace, fade, follow, mark, overlap
+from fa_torch.td.statistics import (
+    AGENT,
+    LSTD,
+    REPLACING,
+    SARSA,
+    TDC,
+    TRAINING,
+    TRUE_ONLINE,
+    Q,
+    Step,
+    state_value,
+    tally,
+)
 
 
 class Minds(NamedTuple):

@@ -11,10 +11,10 @@ from fa_torch.arrays import Array
 from fa_torch.compiled.jit import kernel, part
 from fa_torch.online.fused import Nets, run_member
 from fa_torch.td.environments.dynamics import STATE, World, post
-from fa_torch.td.ledger import FINISHED
-from fa_torch.td.neural import NeuralTeam
-from fa_torch.td.neural_steps import Batch, Books, Encoder, Memory, aim, respond, write_features
+from fa_torch.td.neural.agents import NeuralTeam
+from fa_torch.td.neural.steps import Batch, Books, Encoder, Memory, aim, respond, write_features
 from fa_torch.td.rounds import play_rounds
+from fa_torch.td.statistics import FINISHED
 from fa_torch.training.kernel import PREDICT, TRAIN
 from fa_torch.training.layout import Network
 

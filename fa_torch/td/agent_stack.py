@@ -11,10 +11,21 @@ from numpy.typing import DTypeLike
 from fa_torch.arrays import Array, State
 from fa_torch.compiled.streams import stream_keys
 from fa_torch.config.td import TDConfig
-from fa_torch.td import ledger
+from fa_torch.td import statistics
 from fa_torch.td.environments.dynamics import STATE
-from fa_torch.td.ledger import DIVERGED, FINISHED, GREEDY, RECORD, STALLED, TAGS, TD_ERROR, TRAINING, TRIAL, VALUE_ERROR
 from fa_torch.td.problem import Problem
+from fa_torch.td.statistics import (
+    DIVERGED,
+    FINISHED,
+    GREEDY,
+    RECORD,
+    STALLED,
+    TAGS,
+    TD_ERROR,
+    TRAINING,
+    TRIAL,
+    VALUE_ERROR,
+)
 
 _MARKS = 1024  # With more episodes than this in a run of steps, the last tenth starts at a rounded episode.
 _VALUE_BLOW_UP = 20.0  # A final value error this many times any true value or first weight is divergence.
@@ -41,8 +52,8 @@ def _record(problem: Problem, config: TDConfig) -> Array:
     lr = agent.lr or (0.0 if agent.name == "lstd" else 1e-3 if problem.neural else problem.default_lr)
     trial_every = -(-problem.budget // config.keep_best) if config.keep_best else 0
     settings = {
-        "method": getattr(ledger, agent.name.upper()),
-        "trace": getattr(ledger, agent.trace.upper()),
+        "method": getattr(statistics, agent.name.upper()),
+        "trace": getattr(statistics, agent.trace.upper()),
         "discount": agent.discount,
         "trace_decay": agent.trace_decay,
         "lr": lr,
@@ -88,8 +99,8 @@ class Team(ABC):
         for m, entrant in enumerate(entrants):
             self.records[m] = records[id(entrant.config)]
         self.streams = rows(count, 2, dtype=np.uint64)
-        self.streams[:, ledger.WORLD] = stream_keys(self.seeds, "environment")
-        self.streams[:, ledger.AGENT] = stream_keys(self.seeds, "agent")
+        self.streams[:, statistics.WORLD] = stream_keys(self.seeds, "environment")
+        self.streams[:, statistics.AGENT] = stream_keys(self.seeds, "agent")
         self.mail = rows(count, STATE + len(problem.space))
         self.curves = np.full((count, len(TAGS), len(problem.points)), np.nan)
         self.marks = np.zeros((count, _MARKS if problem.by_steps else 4))

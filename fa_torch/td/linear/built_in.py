@@ -4,10 +4,10 @@ from fa_torch.arrays import Array
 from fa_torch.compiled.jit import kernel
 from fa_torch.features.maps import Basis
 from fa_torch.td.environments.dynamics import STATE, World, tick
-from fa_torch.td.ledger import FINISHED
-from fa_torch.td.linear import LinearTeam
+from fa_torch.td.linear.agents import LinearTeam
+from fa_torch.td.linear.rules import Minds, Sizes, one_mind, react
 from fa_torch.td.rounds import play_rounds
-from fa_torch.td.rules import Minds, Sizes, one_mind, react
+from fa_torch.td.statistics import FINISHED
 
 
 @kernel

@@ -13,7 +13,7 @@ import torch
 
 import fa_torch
 
-USERS_FILE = Path(__file__).with_name("environments_of_a_user.py")
+USERS_FILE = Path(__file__).parents[1] / "environments_of_a_user.py"
 TWO_CORES = os.environ | {"OMP_NUM_THREADS": "2"}
 
 

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 
 from fa_torch.compiled.streams import stream_keys
 from fa_torch.td.environments.dynamics import CART_POLE, MOUNTAIN_CAR, REWARD, STATE, TERMINAL, World, post_all
-from fa_torch.td.ledger import RECORD
+from fa_torch.td.statistics import RECORD
 
 COUNT = 2000
 

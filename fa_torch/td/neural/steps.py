@@ -10,7 +10,7 @@ from fa_torch.features.vectors import add
 from fa_torch.online.exploration import epsilon_greedy, highest
 from fa_torch.online.replay import claim, draw
 from fa_torch.td.environments.dynamics import STATE, read_step
-from fa_torch.td.ledger import AGENT, FINISHED, SARSA, TRAINING, Step, state_value, tally
+from fa_torch.td.statistics import AGENT, FINISHED, SARSA, TRAINING, Step, state_value, tally
 
 # The columns of a remembered step, which its state and its next state follow.
 ACTION: Final = 0

@@ -1,0 +1,1 @@
+"""Agents whose values are linear in the features. `rules` has their updates."""

@@ -1,0 +1,1 @@
+"""Agents whose values come from a network. `steps` has their TD targets."""
