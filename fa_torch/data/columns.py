@@ -1,9 +1,12 @@
 """Typed columns: what the table reader hands to everything else."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+
 from fa_torch.arrays import Array
+from fa_torch.data.constancy import rounded_constants
 
 
 @dataclass(frozen=True)
@@ -18,17 +21,20 @@ class ColumnSpec:
     unit: str = ""  # Typed beside each number, such as $ or %.
     date_order: str | None = None  # dmy, mdy or ymd, if the dates needed one.
     date_mark: str = ""  # What lay between day and month: the order holds only for dates written so.
-    numeric: bool = False  # The categories are numbers, so 1.0 and 1 are one level.
-    levels: tuple[str, ...] = ()  # If they are few: the spellings that new cells are matched to.
+    numeric: bool = False  # The categories are numbers, so 1.0 and 1 are one level unless it is verbatim.
+    levels: tuple[str, ...] = ()  # Unless they are IDs: the spellings that new cells are matched to.
+    verbatim: bool = False  # Text that was declared a category: each spelling is a level, even NA.
+    span: tuple[float, ...] = ()  # The least and the greatest number in training, if known.
+    empty: bool = False  # No training row had a value, so new cells are not read.
 
     def stated(self) -> dict[str, object]:
         """The fields that are not at their defaults."""
         return {name: value for name, value in vars(self).items() if value or name == "name"}
 
     def __post_init__(self) -> None:
-        if type(self.missing) is not tuple or type(self.levels) is not tuple:  # JSON hands back lists.
-            object.__setattr__(self, "missing", tuple(self.missing))
-            object.__setattr__(self, "levels", tuple(self.levels))
+        for name in ("missing", "levels", "span"):
+            if type(values := getattr(self, name)) is not tuple:  # JSON hands back lists.
+                object.__setattr__(self, name, tuple(values))
 
 
 @dataclass(frozen=True)
@@ -53,3 +59,22 @@ class Columns:
 
     def take(self, rows: Array | slice) -> "Columns":
         return Columns(self.specs, self.numbers[rows], self.codes[rows], self.levels)
+
+    def measured(self) -> tuple["Columns", list[str]]:
+        """Training columns with their spans, and the names of those made constant as they varied only by rounding."""
+        numbers = self.numbers
+        low, high = (extreme.reduce(numbers, axis=0, initial=np.nan) for extreme in (np.fmin, np.fmax))
+        if constants := rounded_constants(numbers, low, high):
+            numbers = numbers.copy(order="K")  # They may be the caller's own array.
+        for place, value in constants.items():
+            numbers[~np.isnan(numbers[:, place]), place] = low[place] = high[place] = value
+        spans, levels = zip(low.tolist(), high.tolist(), strict=True), iter(self.levels)
+        specs = []
+        for spec in self.specs:
+            if spec.kind == "category":
+                specs.append(spec if next(levels) else replace(spec, empty=True))
+            else:
+                span = next(spans)
+                specs.append(replace(spec, span=span) if span[0] <= span[1] else replace(spec, empty=True))
+        names = self.number_names
+        return replace(self, specs=tuple(specs), numbers=numbers), [names[place] for place in constants]

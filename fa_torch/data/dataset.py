@@ -12,6 +12,8 @@ from fa_torch.arrays import Array
 from fa_torch.data.columns import Columns, ColumnSpec
 from fa_torch.data.tables import Table
 from fa_torch.data.tables.cells import as_text
+from fa_torch.data.tables.faults import FaultyCells, describe, refusal
+from fa_torch.data.tables.kinds import Kind
 from fa_torch.errors import UserError, suggest
 
 Label = str | int | float | bool
@@ -126,7 +128,13 @@ def from_table(
     """Every column but the targets, the group and those dropped is an input."""
     key = f"{table.section}.target"
     table.require(targets, key)
-    found = table.columns(targets, dict.fromkeys(targets, "category") if classify else None)
+    names = table.inputs([*targets, *([group] if group else [])])
+    kinds: dict[str, Kind] = dict.fromkeys(targets if classify else (), "category")
+    try:
+        found, inputs = table.columns(targets, kinds), table.columns(names)
+    except FaultyCells:
+        table.columns([*targets, *names], kinds)  # Its refusal lists the faults of both.
+        raise
     if classify and not found.category_names:
         raise UserError(f"{table.section}.types makes the target {targets[0]} a number, but classes are categories.")
     if not classify and (words := [spec for spec in found.specs if spec.kind != "number"]):
@@ -140,11 +148,10 @@ def from_table(
     present = ~np.isnan(y).any(axis=1)
     groups = _key_column(table, group, "validation.group", present)
     times = _key_column(table, time, "validation.time", present)
-    names = table.inputs([*targets, *([group] if group else [])])
     if not names:
         raise UserError(f"{table.source} has no input columns besides the target and those dropped.")
     notes = [*table.notes, *([f"Dropped: {', '.join(table.options.drop)}."] if table.options.drop else [])]
-    data = Dataset(table.columns(names), y, found.specs, table.rows, classes, groups, times, notes)
+    data = Dataset(inputs, y, found.specs, table.rows, classes, groups, times, notes)
     if classes:
         data = _with_labels(data, table)
     if group:
@@ -158,7 +165,7 @@ def _group_names(table: Table, name: str) -> tuple[str, ...]:
 
 def _with_labels(data: Dataset, table: Table) -> Dataset:
     spec, classes = data.targets[0], data.classes
-    cells, flags = table.cells[table.names.index(spec.name)], set(classes) <= {"true", "false"}
+    cells, flags = table.cells[table.names.index(spec.name)], set(map(str.lower, classes)) <= {"true", "false"}
     if not (flags or spec.numeric):
         return data
     firsts = (int((data.y[:, 0] == place).argmax()) for place in range(len(classes)))
@@ -167,7 +174,9 @@ def _with_labels(data: Dataset, table: Table) -> Dataset:
     stored_as_text = not isinstance(cells, np.ndarray) and table.separator is None and isinstance(cells[0].as_py(), str)
     if not stored_as_text and not any(re.match(r"0\d", name) for name in classes):
         whole = all(re.fullmatch(r"-?\d+", name) for name in classes)
-        labels = tuple(name == "true" if flags else int(name) if whole else float(name) for name in classes)
+        typed = tuple(name.lower() == "true" if flags else int(name) if whole else float(name) for name in classes)
+        kept = len(set(typed)) == len(typed) and (flags or tuple(map(str, typed)) == classes)
+        labels = typed if kept or not spec.verbatim else labels  # A declared 3.10 is not 3.1.
     return replace(data, spellings=spellings, labels=labels)
 
 
@@ -185,19 +194,28 @@ def overlap(data: Dataset, table: Table, group: str | None, time: str | None) ->
 def like(data: Dataset, table: Table) -> Dataset:
     """Further labelled rows, read as the data set's own were."""
     table.require([spec.name for spec in data.targets], "validation.test")
-    found = table.read_as(data.targets)
+    try:
+        found, inputs = table.read_as(data.targets), table.read_as(data.inputs.specs)
+    except FaultyCells:
+        table.read_as([*data.targets, *data.inputs.specs])  # Its refusal lists the faults of both.
+        raise
     y = _class_places(found, data.classes) if data.classes else np.ascontiguousarray(found.numbers)
     if data.classes and (unknown := y[:, 0] == -1).any():
-        row = unknown.argmax()
-        label = found.levels[0][found.codes[row, 0]]
-        raise UserError(f"{table.source}, row {table.rows[row]}: the class {label!r} is not in the training data.")
-    more = Dataset(table.read_as(data.inputs.specs), y, data.targets, table.rows, data.classes)
+        name, places = data.targets[0].name, np.flatnonzero(unknown)
+        cells = table.cells[table.names.index(name)]
+        raise refusal(table.source, [describe(name, cells, table.rows, places, "is not a class in the training data")])
+    more = Dataset(inputs, y, data.targets, table.rows, data.classes)
     return _without_unlabelled(more, table.source)
 
 
+def number_columns(values: Array, names: Sequence[str]) -> Columns:
+    """(N, D) float64 values as training columns."""
+    specs = tuple(ColumnSpec(name, "number") for name in names)
+    return Columns(specs, values, np.empty((len(values), 0), np.int32), ()).measured()[0]
+
+
 def from_arrays(x: Array, y: Array, names: Sequence[str], target: str, classes: tuple[str, ...] = ()) -> Dataset:
-    inputs = Columns(tuple(ColumnSpec(name, "number") for name in names), x, np.empty((len(x), 0), np.int32), ())
     y = np.asarray(y, dtype=np.float64).reshape(len(x), -1)
-    names = [target] if y.shape[1] == 1 else [f"{target}{i}" for i in range(y.shape[1])]
-    specs = tuple(ColumnSpec(name, "category" if classes else "number") for name in names)
-    return Dataset(inputs, y, specs, np.arange(1, len(x) + 1), classes)
+    targets = number_columns(y, [target] if y.shape[1] == 1 else [f"{target}{i}" for i in range(y.shape[1])])
+    specs = (ColumnSpec(target, "category"),) if classes else targets.specs
+    return Dataset(number_columns(x, names), targets.numbers, specs, np.arange(1, len(x) + 1), classes)

@@ -11,6 +11,8 @@ import torch
 from fa_torch.arrays import Array, State
 from fa_torch.compiled.threads import each
 from fa_torch.data.columns import Columns
+from fa_torch.data.constancy import is_constant
+from fa_torch.features.polynomial import quoted
 
 _BLOCK = 2**18  # Values handled at once, so that they stay in the cache.
 _KNOTS = 512
@@ -59,10 +61,11 @@ def batches(rows: Array, width: int, values: int = _BLOCK) -> Iterator[Array]:
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
-def standardiser(values: Array, centred: bool) -> tuple[Array, Array]:
+def standardiser(values: Array, centred: bool, stored: bool = False) -> tuple[Array, Array]:
     """For each column of values, which it overwrites: the centre, and the gain that gives variance 1 (divisor N).
 
     A constant column gets gain 0, or if it is not centred, the gain that makes it ±1.
+    stored: the values are a table's own, and carry no rounding from products of ours.
     """
     low, high = values.min(axis=0), values.max(axis=0)
     peak = np.maximum(-low, high).clip(min=np.finfo(np.float64).tiny)
@@ -70,8 +73,11 @@ def standardiser(values: Array, centred: bool) -> tuple[Array, Array]:
     values -= mean
     values /= peak  # Squares can then neither overflow nor vanish, whatever the units.
     spread = np.sqrt(np.einsum("nd,nd->d", values, values) / len(values)) * peak
-    if not centred:
-        spread, mean = np.where(low == high, np.abs(mean), spread), 0 * mean
+    # The mean's own rounding counts in the spread, and half the range is free of it.
+    shift = mean * stored
+    constant = is_constant(np.minimum(spread, high / 2 - low / 2), mean - shift, shift)
+    spread = np.where(constant, np.abs(mean) * (not centred), spread)
+    mean = mean if centred else 0 * mean
     return mean, np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
 
 
@@ -115,21 +121,20 @@ class Encoder:
             if missing.any():
                 low, high = np.fmin.reduce(values), np.fmax.reduce(values)
                 mean = np.nansum(values, axis=0) / (~missing).sum(axis=0).clip(min=1)
-                fill[block] = np.where(low == high, low, mean)  # A constant column must stay exactly constant.
+                fill[block] = np.fmin(np.fmax(mean, low), high)  # Rounding must not take it outside the values.
                 np.copyto(values, fill[block], where=missing)
             else:
                 fill[block] = values.mean(axis=0)
             for place, column in enumerate(values.T if quantile else (), block.start):
                 quantiles[place] = _normal_scores(column)
                 column[:] = np.interp(column, *quantiles[place])
-            centre[block], gain[block] = standardiser(values, centred)
+            centre[block], gain[block] = standardiser(values, centred, stored=True)
 
         step = max(1 if columns.numbers.flags.f_contiguous else 16, _BLOCK // len(rows))
         each(fit_block, [slice(start, start + step) for start in range(0, len(fill), step)])
         levels = fit_levels(columns, rows) if levels is None else levels
-        return cls(
-            fill, centre, gain if scaled else np.ones_like(gain), levels, tuple(quantiles[i] for i in sorted(quantiles))
-        )
+        gain = gain if scaled else np.sign(gain)
+        return cls(fill, centre, gain, levels, tuple(quantiles[i] for i in sorted(quantiles)))
 
     @property
     def width(self) -> int:
@@ -173,7 +178,11 @@ class Encoder:
         return cls(arrays["fill"], arrays["centre"], arrays["gain"], own, knots)
 
 
-def input_names(columns: Columns, levels: tuple[Levels, ...]) -> list[str]:
-    """The name of each encoded column."""
-    pairs = zip(columns.category_names, levels, strict=True)
-    return columns.number_names + [f"{name}={level}" for name, own in pairs for level in own.names]
+def input_names(columns: Columns, levels: tuple[Levels, ...], quote: bool = False) -> list[str]:
+    """A distinct name for each encoded column. quote: put backticks round any that could be read otherwise."""
+    spell = quoted if quote else str
+    names = list(map(spell, columns.number_names))
+    for name, own in zip(columns.category_names, levels, strict=True):
+        shown = [f"`{level}`" if quote and level in (MISSING, OTHER) else spell(level) for level in own.kept]
+        names += [f"{spell(name)}={level}" for level in Levels(tuple(shown), own.pooled).names]
+    return names if quote or len(set(names)) == len(names) else input_names(columns, levels, quote=True)

@@ -12,6 +12,7 @@ from fa_torch.arrays import Array
 from fa_torch.errors import UserError, suggest
 
 Term = tuple[int, ...]  # The inputs that a term multiplies, in order, each as often as its power.
+INTERCEPT = "intercept"
 
 
 def all_terms(
@@ -52,6 +53,11 @@ def factors(terms: Sequence[Term], n_in: int) -> Array:
     return np.array(filled, dtype=np.int64).reshape(len(terms), degree)
 
 
+def quoted(name: str) -> str:
+    """In backticks, if the name could be taken for a product, a power, a level or the intercept."""
+    return f"`{name.replace('`', '``')}`" if name == INTERCEPT or re.search("[*^=`]", name) else name
+
+
 def spell(term: Term, names: Sequence[str]) -> str:
     """Such as a^2*b."""
     powers = {i: term.count(i) for i in term}
@@ -77,7 +83,8 @@ def _readings(text: str, places: dict[str, int]) -> Iterator[list[int]]:
 
 def parse_terms(spelled: Sequence[str], names: Sequence[str]) -> list[Term]:
     """Read chosen terms, and order them by rising degree."""
-    places = {name: i for i, name in enumerate(names)}
+    places = {"=".join(map(quoted, name.split("=", 1))): i for i, name in enumerate(names)}
+    places |= {spelling(name): i for spelling in (quoted, str) for i, name in enumerate(names)}
     terms: list[Term] = []
     for text in spelled:
         reading = next(_readings(text, places), None)

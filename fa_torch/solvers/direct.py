@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 from fa_torch.arrays import Array
 from fa_torch.config.fit import FitConfig
+from fa_torch.data.dataset import number_columns
+from fa_torch.data.magnitudes import require_magnitudes
 from fa_torch.devices import choose_device
 from fa_torch.errors import UserError
 from fa_torch.solvers import roots
@@ -17,6 +19,10 @@ from fa_torch.solvers.fits import FAILURES, fit_classes, fit_regression
 def fit_layer(layer: nn.Linear, x: Array, y: Array, classify: bool, fit: FitConfig, wanted: str | torch.device) -> None:
     """x: (N, D) and y: (N, K), both float64. Classes are 0, 1, ..."""
     (n_rows, n_in), intercept = x.shape, layer.bias is not None
+    inputs = number_columns(x, [f"column {place} of x" for place in range(n_in)])
+    targets = number_columns(y, ["y"] * y.shape[1])
+    require_magnitudes([*inputs.specs, *targets.specs], 140)  # Their squares must be float64 numbers.
+    x, y = inputs.numbers, targets.numbers
     device = choose_device(wanted, n_rows * n_in * min(n_rows, n_in) / 2e10)
     l1, l2 = (np.array([value]) for value in fit.penalties(n_rows, classify))
     shift, y_shift = (np.median(values[:: max(1, n_rows // 31)], axis=0) * intercept for values in (x, y))
@@ -27,7 +33,8 @@ def fit_layer(layer: nn.Linear, x: Array, y: Array, classify: bool, fit: FitConf
 
     chunks = Chunks.of(n_rows, 1 + n_in + y.shape[1], make, device, layer.out_features)
     root = roots.root(chunks, penalised=classify or bool(l1[0] or l2[0]))
-    system = roots.standardise(root, n_rows, y.shape[1], intercept, torch.zeros(n_in, dtype=torch.bool, device=device))
+    scaled = torch.zeros(n_in, dtype=torch.bool, device=device)
+    system = roots.standardise(root, n_rows, y.shape[1], intercept, scaled, torch.from_numpy(shift).to(root))
     if classify:
         labels = torch.tensor(y[:, 0], device=device).long()
         n_out, y_shift = layer.out_features, np.zeros(1)

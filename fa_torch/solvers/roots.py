@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fa_torch.data.constancy import is_constant
 from fa_torch.solvers.chunks import Chunks, product
 
 _GRAM_CONDITION = 1e5  # Up to here, forming A'A still leaves 11 digits.
@@ -82,8 +83,10 @@ class System:
         return torch.cat([(bias - self.mean @ weights)[:, None], weights], dim=1)
 
 
-def standardise(root: Tensor, n_rows: int, n_targets: int, intercept: bool, scaled: Tensor) -> System:
-    """scaled: (T,) flags of the features to bring to variance 1 (divisor N)."""
+def standardise(
+    root: Tensor, n_rows: int, n_targets: int, intercept: bool, scaled: Tensor, shift: Tensor | float = 0.0
+) -> System:
+    """scaled: (T,) flags of the features to bring to variance 1 (divisor N). shift: (T,) what was taken from them."""
     ones, width = root[:, 0] / n_rows**0.5, root.shape[1] - 1 - n_targets
     mean = ones @ root[:, 1:] / n_rows**0.5
     rest = (root[:, 1:] / n_rows**0.5).addr_(ones, mean, alpha=-1)
@@ -91,11 +94,11 @@ def standardise(root: Tensor, n_rows: int, n_targets: int, intercept: bool, scal
     if (extreme := ~((spread > 1e-140) & (spread < 1e140))).any():  # Their squares vanished or overflowed.
         peak = rest[:, extreme].abs().amax(dim=0).clamp(min=1e-300)
         spread[extreme] = torch.linalg.vector_norm(rest[:, extreme] / peak, dim=0) * peak
-    constant = spread <= 1e-13 * mean.abs()
-    spread = torch.where(constant, mean.abs() * (not intercept), spread)
+    spread, size = spread[:width], mean[:width].abs()
+    spread = torch.where(is_constant(spread, mean[:width], shift), size * (not intercept), spread)
     if not intercept:
         rest, mean = root[:, 1:] / n_rows**0.5, torch.zeros_like(mean)
-    gain = torch.where(spread[:width] > 0, torch.where(scaled, 1 / spread[:width], 1.0), 0.0)
+    gain = torch.where(spread > 0, torch.where(scaled, 1 / spread, 1.0), 0.0)
     z, y = rest[:, :width].mul_(gain), rest[:, width:]
     return System(z, y, ones if intercept else None, n_rows, mean[:width], gain, mean[width:])
 

@@ -13,7 +13,7 @@ from fa_torch.data.columns import Columns
 from fa_torch.data.dataset import Dataset
 from fa_torch.data.encoding import input_names
 from fa_torch.data.tables import write_csv
-from fa_torch.features.polynomial import Term, spell
+from fa_torch.features.polynomial import INTERCEPT, Term, spell
 from fa_torch.supervised.predictor import Predictor
 
 _REFINED_CELLS = 5000
@@ -53,16 +53,26 @@ def _terms(predictor: Predictor) -> list[Term]:
     return [(), *getattr(predictor.module, "terms", [(place,) for place in range(predictor.encoder.width)])]
 
 
+def _term_names(predictor: Predictor, inputs: Columns) -> list[str]:
+    """Columns' names are quoted only if two terms would otherwise be spelled alike."""
+    encoder = predictor.encoder
+    for quote in (False, True):
+        names = input_names(inputs, encoder.levels, quote)
+        names[: len(encoder.quantiles)] = [f"quantile({name})" for name in names[: len(encoder.quantiles)]]
+        spelled = [INTERCEPT, *(spell(term, names) for term in _terms(predictor)[1:])]
+        if len(set(spelled)) == len(spelled):
+            break
+    return spelled
+
+
 def coefficients(predictor: Predictor, inputs: Columns) -> Coefficients:
     encoder, first = predictor.encoder, 0 if predictor.model.intercept else 1
     terms = _terms(predictor)
     weight, *bias = (parameter.detach().numpy() for parameter in predictor.module.parameters())
     weights = np.column_stack([*(bias or [np.zeros(len(weight))]), weight])
     values = np.column_stack([multiply_out(terms, row, encoder.centre, encoder.gain) for row in weights]) + 0.0
-    names = input_names(inputs, encoder.levels)
-    names[: len(encoder.quantiles)] = [f"quantile({name})" for name in names[: len(encoder.quantiles)]]
     outputs = list(predictor.class_names[-len(weight) :]) or [spec.name for spec in predictor.targets]
-    return Coefficients(["intercept", *(spell(term, names) for term in terms[1:])][first:], values[first:], outputs)
+    return Coefficients(_term_names(predictor, inputs)[first:], values[first:], outputs)
 
 
 def refined(found: Coefficients, predictor: Predictor, data: Dataset) -> Coefficients:
@@ -99,11 +109,9 @@ def equations(found: Coefficients, classes: bool) -> list[str]:
     lines = []
     for output, values in zip(found.outputs, found.values.T, strict=True):
         pairs = [(term, value) for term, value in zip(found.terms, values, strict=True) if value != 0]
-        pairs = (
-            pairs[::-1] if any("^" in term for term, _ in pairs) else sorted(pairs, key=lambda p: p[0] == "intercept")
-        )
+        pairs = pairs[::-1] if any("^" in term for term, _ in pairs) else sorted(pairs, key=lambda p: p[0] == INTERCEPT)
         if len(pairs) <= _SHORT and len(found.outputs) <= 3:
-            parts = [f"{'-' if v < 0 else '+'} {abs(v):.6g}{'' if t == 'intercept' else f' {t}'}" for t, v in pairs]
+            parts = [f"{'-' if v < 0 else '+'} {abs(v):.6g}{'' if t == INTERCEPT else f' {t}'}" for t, v in pairs]
             left = (f"log odds of {output}" if len(found.outputs) == 1 else f"logit of {output}") if classes else output
             right = " ".join(parts).removeprefix("+ ") or "0"
             lines.append(f"{left} = {'-' + right[2:] if right.startswith('- ') else right}")

@@ -1,10 +1,13 @@
 """scikit-learn estimators. They scale, impute and encode as a study does, and fit one model."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import date, timedelta
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
@@ -15,9 +18,10 @@ from fa_torch.config import keys
 from fa_torch.config.supervised import SupervisedConfig
 from fa_torch.config.text import plain
 from fa_torch.data.columns import Columns
-from fa_torch.data.dataset import from_arrays
+from fa_torch.data.dataset import from_arrays, number_columns
 from fa_torch.data.splits import NON_TEST
 from fa_torch.data.tables import read_for_prediction, read_table
+from fa_torch.data.unfamiliar import UnfamiliarCells
 from fa_torch.errors import UserError
 from fa_torch.solvers.fits import FAILURES
 from fa_torch.supervised.coefficients import coefficients
@@ -25,6 +29,7 @@ from fa_torch.supervised.metrics import decide, log_probabilities
 from fa_torch.supervised.predictor import Predictor
 from fa_torch.supervised.problem import Job, Problem
 from fa_torch.supervised.task import method_for
+from fa_torch.supervised.units import check_units
 
 _SECTIONS = {
     "model": ("hidden", "degree", "cross", "intercept"),
@@ -37,7 +42,24 @@ _SECTIONS = {
 
 
 def _has_text(x: Any) -> bool:
-    return hasattr(x, "iloc") and x.ndim == 2 and any(kind.kind not in "fiub" for kind in x.dtypes)
+    """Whether x is a table with words, categories or dates, and not only numbers."""
+    if isinstance(x, pd.DataFrame):
+        return any(kind.kind not in "fiub" for kind in x.dtypes)
+    cells = np.asarray(x, dtype=object) if isinstance(x, list | tuple) else x
+    if not isinstance(cells, np.ndarray) or cells.ndim != 2:
+        return False
+    if cells.dtype != object:
+        return cells.dtype.kind in "UTMm"
+    return any(issubclass(kind, str | date | timedelta | type(pd.NA)) for kind in set(map(type, cells.flat)))
+
+
+def _as_frame(x: Any, names: Sequence[str]) -> pd.DataFrame:
+    """Columns count by their place, as everywhere in scikit-learn."""
+    if not isinstance(x, pd.DataFrame):
+        if np.ndim(x) != 2:
+            raise UserError("X needs two axes: one for rows and one for columns.")
+        x = pd.DataFrame(x).infer_objects()
+    return x.set_axis(list(names), axis=1)
 
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
@@ -106,16 +128,22 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             y = validate_data(self, y=y, **checks)
             validate_data(self, x, skip_check_array=True, y=y)
             check_consistent_length(x, y)
-            table = read_table(x)
-            return table.columns(table.names), y
+            table = read_table(x if isinstance(x, pd.DataFrame) else _as_frame(x, self._names()))
+            inputs = table.columns(table.names)
+            for note in table.notes:
+                print(note, file=sys.stderr)
+            return inputs, y
         x, y = validate_data(self, x, y, dtype=np.float64, ensure_all_finite="allow-nan", **checks)
-        names = getattr(self, "feature_names_in_", [f"x{place}" for place in range(x.shape[1])])
-        return from_arrays(x, np.zeros(len(x)), list(names), "y").inputs, y
+        return number_columns(x, self._names()), y
+
+    def _names(self) -> list[str]:
+        return list(getattr(self, "feature_names_in_", [f"x{place}" for place in range(self.n_features_in_)]))
 
     def _fit(self, task: str, inputs: Columns, y: Array, classes: tuple[str, ...] = ()) -> Self:
         config = self._config(task)
         data = replace(from_arrays(np.empty((len(y), 0)), y, [], "y", classes), inputs=inputs)
         job = Job(Problem(data, config, False), config, config.seed, NON_TEST)
+        check_units(job.problem, config)
         method = method_for([job])
         method.check(job)
         stack = method.refit([job])
@@ -139,11 +167,17 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _outputs(self, x: Any) -> Array:
         check_is_fitted(self)
         model = self.predictor_
-        if _has_text(x) or any(spec.kind != "number" for spec in model.inputs):
+        if _has_text(x) or any(spec.kind != "number" or spec.empty for spec in model.inputs):
             validate_data(self, x, reset=False, skip_check_array=True)
-            return model.outputs(read_for_prediction(x, model.inputs).read_as(model.inputs))
-        x = validate_data(self, x, reset=False, dtype=np.float64, ensure_all_finite="allow-nan")
-        return model.outputs(Columns(model.inputs, x, np.empty((len(x), 0), np.int32), ()))
+            frame = _as_frame(x, [spec.name for spec in model.inputs])
+            columns = read_for_prediction(frame, model.inputs).read_as(model.inputs)
+        else:
+            x = validate_data(self, x, reset=False, dtype=np.float64, ensure_all_finite="allow-nan")
+            columns = Columns(model.inputs, x, np.empty((len(x), 0), np.int32), ())
+        unfamiliar = UnfamiliarCells()
+        unfamiliar.add(columns)
+        unfamiliar.report()
+        return model.outputs(columns)
 
 
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]

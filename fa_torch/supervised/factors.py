@@ -111,5 +111,9 @@ class Factors:
         else:
             self._roots = {name: root for name, root in self._roots.items() if name == ("train", NON_TEST)}
             root = self._root(job, ("train", job.fold), train)
-        scaled = torch.as_tensor(~self.features(job).one_hot & config.data.standardize, device=self.device)
-        return roots.standardise(root, len(train), job.problem.data.y.shape[1], config.model.intercept, scaled), root
+        features, n_targets = self.features(job), job.problem.data.y.shape[1]
+        scaled = torch.as_tensor(~features.one_hot & config.data.standardize, device=self.device)
+        shift = root.new_zeros(features.width)
+        if self._shares(job):  # Otherwise the encoder has found the constant inputs already.
+            shift[: len(features.encoder.centre)] = torch.from_numpy(features.encoder.centre)
+        return roots.standardise(root, len(train), n_targets, config.model.intercept, scaled, shift), root

@@ -5,9 +5,11 @@ import numpy as np
 from fa_torch.arrays import Array
 from fa_torch.config.study import Setting
 from fa_torch.config.supervised import SupervisedConfig
+from fa_torch.data.constancy import is_constant
 from fa_torch.data.encoding import batches
 from fa_torch.data.splits import NON_TEST
 from fa_torch.supervised.problem import Problem
+from fa_torch.supervised.units import check_units
 
 
 def wants_path(config: SupervisedConfig) -> bool:
@@ -20,16 +22,16 @@ def _moments(problem: Problem, config: SupervisedConfig) -> tuple[Array, Array]:
     y = data.y if not data.classes else (data.y == (np.arange(data.n_out) if data.n_out > 1 else 1)).astype(float)
     guess = y[rows].mean(axis=0) if config.model.intercept else 1 / len(data.classes) if data.classes else 0.0
     sums, squares, slopes = np.zeros(features.width), np.zeros(features.width), np.zeros((features.width, y.shape[1]))
+    origin = features.of(data.inputs, rows[:1])[0]  # Squares about this keep a small variance's digits.
     for some in batches(rows, features.width):
         x = features.of(data.inputs, some)
-        sums, squares, slopes = (
-            sums + x.sum(axis=0),
-            squares + np.einsum("nt,nt->t", x, x),
-            slopes + x.T @ (y[some] - guess),
-        )
-    sums, squares, slopes = sums / len(rows), squares / len(rows), slopes / len(rows)
-    variance = (squares - sums**2).clip(min=0)
-    scaled = ~features.one_hot & config.data.standardize & (variance > 1e-14 * squares)
+        slopes += x.T @ (y[some] - guess)
+        x = x - origin
+        sums, squares = sums + x.sum(axis=0), squares + np.einsum("nt,nt->t", x, x)
+    mean, slopes = origin + sums / len(rows), slopes / len(rows)
+    variance = (squares / len(rows) - (sums / len(rows)) ** 2).clip(min=0)
+    squares = variance + mean**2
+    scaled = ~features.one_hot & config.data.standardize & ~is_constant(np.sqrt(variance), mean)
     gain = np.where(scaled, 1 / np.sqrt(variance.clip(min=1e-300)), 1)
     return (variance if config.model.intercept else squares) * gain**2, slopes * gain[:, None] * (
         1 if data.classes else 2
@@ -39,6 +41,7 @@ def _moments(problem: Problem, config: SupervisedConfig) -> tuple[Array, Array]:
 def expand(setting: Setting[SupervisedConfig], problem: Problem) -> list[Setting[SupervisedConfig]]:
     """From the strongest penalty to the weakest, so that a tie goes to the simpler model."""
     config = setting.config
+    check_units(problem, config)
     if not wants_path(config):
         return [setting]
     sizes, slopes = _moments(problem, config)

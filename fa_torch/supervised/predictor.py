@@ -17,6 +17,7 @@ from fa_torch.data.columns import Columns, ColumnSpec
 from fa_torch.data.dataset import Label
 from fa_torch.data.encoding import Encoder, batches
 from fa_torch.data.tables import Table, read_for_prediction, write_csv
+from fa_torch.data.unfamiliar import UnfamiliarCells
 from fa_torch.errors import UserError
 from fa_torch.study.files import read_arrays, read_json, write_arrays, write_text
 from fa_torch.supervised.fitted import blank_module
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
     Rows: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
-FORMAT = 1
+FORMAT = 2  # Format 1 lacks the columns' verbatim, span and empty, whose defaults read it as before.
 _CHUNK_CELLS = 2**21
 
 
@@ -72,18 +73,23 @@ class Predictor:
         n_out = len(self.class_names) if len(self.class_names) > 2 else len(self.targets)
         return np.concatenate(parts) if parts else np.empty((0, n_out))
 
-    def _chunks(self, rows: "Rows") -> Iterator[tuple[Table, Array]]:
-        table = read_for_prediction(rows, self.inputs, self.data)
+    def _read(self, rows: "Rows") -> Iterator[tuple[Table, Columns]]:
+        """A chunk at a time. At the end, standard error is told of cells unlike those of training."""
+        table, unfamiliar = read_for_prediction(rows, self.inputs, self.data), UnfamiliarCells()
         for chunk in table.chunks(max(1024, _CHUNK_CELLS // len(table.names))):
-            yield chunk, self.outputs(chunk.read_as(self.inputs))
+            unfamiliar.add(columns := chunk.read_as(self.inputs))
+            yield chunk, columns
+        unfamiliar.report()
+
+    def _chunks(self, rows: "Rows") -> Iterator[tuple[Table, Array]]:
+        return ((chunk, self.outputs(columns)) for chunk, columns in self._read(rows))
 
     def _all_outputs(self, rows: "Rows") -> Array:
         return np.concatenate([outputs for _, outputs in self._chunks(rows)])
 
     def encode(self, rows: "Rows") -> torch.Tensor:
         """The float64 matrix that `module` takes."""
-        table = read_for_prediction(rows, self.inputs, self.data)
-        return torch.from_numpy(self.encoder.transform(table.read_as(self.inputs))).contiguous()
+        return torch.cat([torch.from_numpy(self.encoder.transform(own)) for _, own in self._read(rows)]).contiguous()
 
     def predict(self, rows: "Rows") -> Array:
         """For a DataFrame or a file: (N,) labels or values, or (N, K) for several targets."""

@@ -2,6 +2,7 @@
 
 import mmap
 import re
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -23,10 +24,10 @@ class Body:
     separator: str
     width: int
 
-    def parse(self, keep_text: bool) -> tuple[list[Arrow], str | None] | None:
+    def parse(self, keep_text: Container[int]) -> tuple[list[Arrow], str | None] | None:
         """The columns, and the decimal mark of any that were parsed as numbers. None for an irregular file.
 
-        keep_text: every column stays text. Otherwise, in a large file, those that start with plain fractions
+        keep_text: the columns that stay text. In a large file, any others that start with plain fractions
         become numbers at once, which takes less time and memory and reads the same.
         """
         data, cuts = self.data, [self.start]
@@ -35,18 +36,20 @@ class Body:
             cuts.append(data.find(b"\n", cuts[-1] + max(_PIECE_BYTES, self.width << 13), end) + 1 or end)
         if self.width == 1 or len(cuts) == 1:
             return None
-        fractions, mark = ([], None) if keep_text or len(cuts) < 4 else self._fractions()
+        fractions, mark = ([], None) if len(cuts) < 4 else self._fractions(keep_text)
         if fractions and (columns := self._pieces(cuts, fractions, mark)):
             return columns, mark
         columns = self._pieces(cuts, [], None)
         return (columns, None) if columns else None
 
-    def _fractions(self) -> tuple[list[int], str | None]:
+    def _fractions(self, keep_text: Container[int]) -> tuple[list[int], str | None]:
         """The columns whose first cells are bare numbers that prove one decimal mark, and that mark."""
         end = self.data.find(b"\n", self.start + 200 * self.width) + 1
         head = self._piece(self.start, end, [], None) if end else None
         proven: dict[str, list[int]] = {}
         for at, column in enumerate([] if head is None else head.columns):
+            if at in keep_text:
+                continue
             cells = {cell or "" for cell in column.to_pylist()} - MISSING
             marks = {found[1] for cell in cells if (found := re.fullmatch(r"-?\d+([.,])\d+", cell))}
             sure = any(re.search("[.,]", cell) and not re.fullmatch(numbers.AMBIGUOUS, cell) for cell in cells)

@@ -6,13 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fa_torch.arrays import Array
+from fa_torch.data.columns import ColumnSpec
 
 Arrow = Any  # A pyarrow array, chunked or not.
 Cells = Any  # Arrow, or a NumPy array of numbers.
@@ -28,11 +29,21 @@ _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _PADDING = " \t\r\n\0\u00a0\u2009\u200b\u202f\u3000\ufeff"
 
 
-class CellError(Exception):
-    """A cell that cannot be read. The table adds the file, row and column, and fills in {section}."""
+class Typed(NamedTuple):
+    """One column, once it is read."""
 
-    def __init__(self, position: int, problem: str) -> None:
-        self.position, self.problem = position, problem
+    spec: ColumnSpec
+    values: Cells  # Numbers, or for categories each cell's place among the levels, with -1 for missing.
+    levels: tuple[str, ...] = ()  # Sorted.
+    notes: Sequence[str] = ()  # For the user, on cells that were not taken as typed.
+
+
+class CellError(Exception):
+    """Cells of one column that cannot be read. The table adds the file, rows and column, and fills in {section}."""
+
+    def __init__(self, problems: dict[str, Array]) -> None:
+        """problems: for each, flags of the cells that have it."""
+        self.places = {problem: np.flatnonzero(chosen) for problem, chosen in problems.items() if chosen.any()}
 
 
 @dataclass(frozen=True)
@@ -55,10 +66,11 @@ class Distinct:
         """The share of filled cells whose value is chosen."""
         return float(self.counts[chosen].sum() / max(self.counts.sum(), 1))
 
-    def refuse(self, chosen: Array, problem: str) -> None:
-        """Raise for the first filled cell whose value is chosen, if there is one."""
-        if (bad := chosen & (self.counts > 0)).any():
-            raise CellError(int(bad[self.places].argmax()), problem)
+    def refuse(self, problems: dict[str, Array]) -> None:
+        """Raise for the filled cells whose values are flagged with a problem, if there are any."""
+        faulty = {problem: chosen & (self.counts > 0) for problem, chosen in problems.items()}
+        if any(chosen.any() for chosen in faulty.values()):
+            raise CellError({problem: chosen[self.places] for problem, chosen in faulty.items()})
 
 
 def trim(text: Arrow) -> Arrow:
@@ -131,7 +143,7 @@ def from_objects(cells: Sequence[object], *, keep_text: bool = False) -> Arrow:
     """
     if set(map(type, cells)) <= {str, type(None)}:
         return pa.array(cells, pa.string())
-    gaps = () if keep_text else MISSING
+    gaps = {""} if keep_text else MISSING
     filled: list[Any] = [None if isinstance(cell, str) and cell in gaps else cell for cell in cells]
     types = set(map(type, filled)) - {type(None)}
     if bool not in types and all(issubclass(kind, Real | Decimal) for kind in types):

@@ -164,7 +164,8 @@ def _records(data: Bytes, separator: str, reading: Reading) -> Iterator[Record]:
 def _in_bulk(data: Bytes, separator: str, layout: Layout, width: int, reading: Reading) -> Table | None:
     """What `_row_by_row` gives, but many times faster. None for a file that is not regular."""
     start = sum(len(line.encode()) for line in islice(_lines(data), layout.first_row - 1))
-    if (parsed := Body(data, start, separator, width).parse(keep_text=reading.specs is not None)) is None:
+    keep_text = reading.text_places(layout.names) if reading.specs is None else range(width)
+    if (parsed := Body(data, start, separator, width).parse(keep_text)) is None:
         return None
     columns, mark = parsed
     n_rows = len(columns[0])

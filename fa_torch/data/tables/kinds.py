@@ -19,6 +19,7 @@ from fa_torch.data.tables.cells import (
     CellError,
     Cells,
     Distinct,
+    Typed,
     as_text,
     is_number,
     is_text,
@@ -33,6 +34,8 @@ _NO_NUMBER = (
 _NO_DATE = "is not a date like the others. Correct it, or list it under {section}.missing"
 _EITHER_MARK = "could hold a decimal mark or a thousands mark. Set {section}.decimal to point or comma"
 _EITHER_ORDER = "could be more than one date. Set {section}.date_order to dmy, mdy or ymd"
+_SEVERAL = "holds several values. Give each a column, or list this one under {section}.drop"
+_INFINITE = "is infinite. Correct it, or leave the cell empty"
 _IN_NEW_TABLE = {  # A trained model's keys cannot be changed, so the fix lies in the table.
     _NO_NUMBER: "is not a number like those that the model was trained on. Correct it, or leave it empty",
     _NO_DATE: "is not a date like those that the model was trained on. Correct it, or leave it empty",
@@ -63,7 +66,7 @@ class Request(NamedTuple):
 
     spec: ColumnSpec  # With the conventions known so far. Its kind counts only if `forced`.
     forced: bool = False
-    merge: bool = True  # Spellings of one word are one category.
+    declared: bool = False  # The user gave the kind, so categories keep their text.
     guessed: bool = False  # The decimal mark comes from other columns, not from the user.
     whole: Whole | None = None  # Given when the spec is complete, and comes from a model.
 
@@ -72,39 +75,40 @@ class Request(NamedTuple):
         return self.whole is not None
 
 
-Typed = tuple[ColumnSpec, Cells, tuple[str, ...]]  # The spec, numbers or codes, and any levels.
-
-
 def read_column(cells: Cells, request: Request) -> Typed:
+    if request.spec.empty:
+        blank = np.full(len(cells), -1 if request.spec.kind == "category" else np.nan)
+        return Typed(request.spec, blank)
     try:
-        spec, values, levels = _read(cells, request)
+        typed = _read(cells, request)
     except CellError as error:
         if request.trained:
-            error.problem = _IN_NEW_TABLE.get(error.problem, error.problem)
+            error.places = {_IN_NEW_TABLE.get(problem, problem): own for problem, own in error.places.items()}
         raise
+    spec, values = typed.spec, typed.values
     if spec.kind == "number" and not request.forced and _DATE_NAME.fullmatch(spec.name):
         store(values, spec, read := np.empty(len(values)))
         days = dates.from_numbers(read)
         if len(filled := days[~np.isnan(read)]) and np.all((filled >= 0) & (filled < 30_000)):  # Up to 2052.
-            return replace(spec, kind="date"), days, ()
-    return spec, values, levels
+            return Typed(replace(spec, kind="date"), days)
+    return typed
 
 
 def _read(cells: Cells, request: Request) -> Typed:
-    spec = request.spec
+    spec, declared = request.spec, request.declared
     kind = spec.kind if request.forced else None
     if is_number(cells):
         if kind in (None, "number"):
-            return spec, cells, ()
+            return Typed(spec, cells)
     elif pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
         if kind in (None, "date"):
-            return replace(spec, kind="date"), dates.days_of(cells.to_numpy(zero_copy_only=False)), ()
+            return Typed(replace(spec, kind="date"), dates.days_of(cells.to_numpy(zero_copy_only=False)))
     elif pa.types.is_duration(cells.type) and kind in (None, "number"):
-        return spec, cells.to_numpy(zero_copy_only=False) / np.timedelta64(1, "D"), ()
+        return Typed(spec, cells.to_numpy(zero_copy_only=False) / np.timedelta64(1, "D"))
     elif pa.types.is_nested(cells.type) and len(cells):
-        raise CellError(0, "holds several values. Give each a column, or list this one under {section}.drop")
+        raise CellError({_SEVERAL: np.arange(len(cells)) == 0})
     elif pa.types.is_dictionary(cells.type):
-        kind, cells = kind or "category", cells.cast(cells.type.value_type)
+        kind, cells, declared = kind or "category", cells.cast(cells.type.value_type), True
 
     mark = spec.decimal if is_text(cells) else "."  # Text made from typed numbers has points.
     if kind in (None, "number") and (typed := _plain_numbers(as_text(cells), mark, request)):
@@ -115,18 +119,18 @@ def _read(cells: Cells, request: Request) -> Typed:
             return typed
         if typed := _dates(column, request):
             return typed
-    category = replace(spec, kind="category")
-    typed = read_categories(cells, category, mark, trained=request.trained, merge=request.merge)
-    return typed if kind or typed[2] else (spec, np.full(len(cells), np.nan), ())
+    verbatim = spec.verbatim if request.trained else declared and is_text(cells)
+    typed = read_categories(cells, replace(spec, kind="category", verbatim=verbatim), mark, trained=request.trained)
+    return typed if kind or typed.levels else Typed(spec, np.full(len(cells), np.nan))
 
 
 def _plain_numbers(text: Arrow, mark: str | None, request: Request) -> Typed | None:
     if mark == "," and request.guessed and (grouped := numbers.look_grouped(text)).any():
-        raise CellError(int(grouped.argmax()), _EITHER_MARK)
+        raise CellError({_EITHER_MARK: grouped})
     if request.spec.unit == "%" or (read := numbers.parse_plain(text, mark)) is None:
         return None
     values, trimmed = read
-    return (request.spec, values, ()) if request.forced or not numbers.are_codes(trimmed) else None
+    return Typed(request.spec, values) if request.forced or not numbers.are_codes(trimmed) else None
 
 
 def _with_unit(column: Distinct, numeric: Array, units: Arrow, request: Request) -> tuple[str, Array]:
@@ -152,21 +156,25 @@ def _numbers(column: Distinct, request: Request) -> Typed | None:
     unit, readable = _with_unit(column, fit["."] | fit[","], units, request)
     infinite = matches(column.values, numbers.INFINITE)
     if request.forced:
-        truth = matches(column.values, "(?i)true")
-        if column.share(truth | matches(column.values, "(?i)false")) == 1:
-            return spec, np.where(column.counts > 0, truth, np.nan)[column.places], ()
+        yes, no = matches(column.values, "(?i)true"), matches(column.values, "(?i)false")
+        if spec.span and set(spec.span) <= {0, 1}:  # Training had flags, as 1 and 0.
+            yes = matches(column.values, r"(?i)true|yes|y|t|1([.,]00?)?")
+            no = matches(column.values, r"(?i)false|no|n|f|0([.,]00?)?")
+        if column.share(yes | no) == 1:
+            return Typed(spec, np.where(column.counts > 0, yes, np.nan)[column.places])
     elif column.share(readable | infinite) < MOSTLY or numbers.are_codes(column.values):
         return None
 
     mark = (request.whole.mark if request.whole else numbers.shown_mark(digits)) or spec.decimal
-    if mark is None:
-        column.refuse(readable & matches(digits, numbers.AMBIGUOUS), _EITHER_MARK)
+    doubtful = readable & matches(digits, numbers.AMBIGUOUS) & (mark is None)
     if unit == "%":  # Moving the exponent rounds once, as if 0.45 had been typed.
         digits = pc.replace_substring_regex(digits, r"^([^eE]*)$", r"\1e-2")
     values = numbers.parse(digits, mark or max(fit, key=lambda mark: column.share(fit[mark])))
     values[infinite] = np.where(matches(column.values, "-.*"), -np.inf, np.inf)[infinite]
-    column.refuse(np.isnan(values) | ~(readable | infinite), _NO_NUMBER)
-    return replace(spec, decimal=mark, unit=unit), values[column.places], ()
+    unread = (np.isnan(values) | ~(readable | infinite)) & ~doubtful
+    endless = np.isinf(values) & ~np.isin(values, numbers.sentinels(spec.missing))
+    column.refuse({_EITHER_MARK: doubtful, _NO_NUMBER: unread, _INFINITE: endless})
+    return Typed(replace(spec, decimal=mark, unit=unit), values[column.places])
 
 
 def _dates(column: Distinct, request: Request) -> Typed | None:
@@ -179,14 +187,13 @@ def _dates(column: Distinct, request: Request) -> Typed | None:
         shown = request.whole.order
     orders = shown.settle(spec.date_order, spec.date_mark)
     values = days[orders[0] if orders else "dmy"]
-    for other in orders[1:]:
-        column.refuse(np.abs(values - days[other]) > 0, _EITHER_ORDER)
+    doubtful = np.any([np.abs(values - days[other]) > 0 for other in orders], axis=0)
     if request.forced:
         values = np.where(np.isnan(values), dates.from_numbers(numbers.parse(column.values, ".")), values)
-    column.refuse(np.isnan(values), _NO_DATE)
+    column.refuse({_EITHER_ORDER: doubtful, _NO_DATE: np.isnan(values)})
     if len(orders) == 1:
         spec = replace(spec, date_order=orders[0], date_mark=shown.mark)
-    return replace(spec, kind="date"), values[column.places], ()
+    return Typed(replace(spec, kind="date"), values[column.places])
 
 
 def store(values: Cells, spec: ColumnSpec, out: Array) -> None:
@@ -198,4 +205,4 @@ def store(values: Cells, spec: ColumnSpec, out: Array) -> None:
     if spec.missing and spec.kind == "number":
         out[np.isin(out, numbers.sentinels(spec.missing))] = np.nan
     if np.count_nonzero(infinite := np.isinf(out)):
-        raise CellError(int(infinite.argmax()), "is infinite. Correct it, or leave the cell empty")
+        raise CellError({_INFINITE: infinite})

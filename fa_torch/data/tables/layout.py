@@ -38,6 +38,16 @@ class Reading:
         """Row numbers belong to the file that was trained on."""
         return self.options.skip_rows if self.specs is None else []
 
+    @cached_property
+    def _verbatim(self) -> set[str]:
+        if self.specs is None:
+            return {loose(name) for name, kind in self.options.types.items() if kind == "category"}
+        return {loose(spec.name) for spec in self.specs if spec.verbatim}
+
+    def text_places(self, names: Sequence[str]) -> set[int]:
+        """Which of these columns are declared categories, whose cells must not be made numbers."""
+        return {at for at, name in enumerate(names) if self._verbatim and loose(name) in self._verbatim}
+
     def error(self, problem: str, row: int | None = None) -> UserError:
         return UserError(f"{self.source}{f', row {row}' if row else ''}: {problem}")
 

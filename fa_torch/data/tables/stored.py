@@ -14,7 +14,7 @@ from fa_torch.data.tables.layout import HEAD_ROWS, Reading, Record, clean_name, 
 from fa_torch.data.tables.table import Table
 
 
-def _table(labels: list[str], cells: list[Cells], n_rows: int, reading: Reading, index: list[str]) -> Table:
+def _names(labels: list[str], reading: Reading) -> list[str]:
     names = [clean_name(label) or f"column_{at + 1}" for at, label in enumerate(labels)]
     if reading.wanted is None and (given := reading.options.columns):
         if len(given) != len(names):
@@ -22,12 +22,16 @@ def _table(labels: list[str], cells: list[Cells], n_rows: int, reading: Reading,
         names = list(given)
     elif reading.wanted is not None and not reading.named(names):
         names = next((given for given in reading.headerless() if len(given) == len(names)), names)
+    return names
+
+
+def _table(names: list[str], cells: list[Cells], n_rows: int, reading: Reading, index: list[str]) -> Table:
     saved = frozenset([*map(clean_name, index), "Unnamed: 0"])
     rows = np.arange(1, n_rows + 1)
     return Table(reading.source, names, cells, rows, reading.options, reading.section, index=saved)
 
 
-def from_series(series: Any) -> Cells:
+def from_series(series: Any, keep_text: bool = False) -> Cells:
     dtype = series.dtype
     if isinstance(dtype, np.dtype) and dtype.kind in "fiu":
         values = series.to_numpy()
@@ -41,19 +45,20 @@ def from_series(series: Any) -> Cells:
             pass
     objects = series.to_numpy(dtype=object, copy=True)
     objects[np.asarray(series.isna())] = None
-    column = from_objects(objects.tolist())
+    column = from_objects(objects.tolist(), keep_text=keep_text or dtype.name == "category")
     return column.dictionary_encode() if dtype.name == "category" else column
 
 
 def read_frame(frame: Any, reading: Reading) -> Table:
     reading.check_width(frame.shape[1])
     labels = [" ".join(map(str, label)) if isinstance(label, tuple) else str(label) for label in frame.columns]
-    dtypes = set(frame.dtypes)
+    names, dtypes = _names(labels, reading), set(frame.dtypes)
     if dtypes in ({np.dtype(np.float64)}, {np.dtype(np.float32)}):
         cells = list(frame.to_numpy().T)  # Views, made far faster than a Series for each column.
     else:
-        cells = [from_series(series) for _, series in frame.items()]
-    return _table(labels, cells, len(frame), reading, [])
+        text = reading.text_places(names)
+        cells = [from_series(series, at in text) for at, (_, series) in enumerate(frame.items())]
+    return _table(names, cells, len(frame), reading, [])
 
 
 def read_parquet(path: Path, reading: Reading) -> Table:
@@ -71,7 +76,7 @@ def read_parquet(path: Path, reading: Reading) -> Table:
     index = json.loads(b"[%b]" % saved[1]) if saved else []
     if unnamed := [name for name in index if name.startswith("__index_level_") and name in table.column_names]:
         table = table.drop_columns(unnamed)
-    return _table(table.column_names, table.columns, table.num_rows, reading, index)
+    return _table(_names(table.column_names, reading), table.columns, table.num_rows, reading, index)
 
 
 def _head(grid: list[list[Any]], reading: Reading) -> list[Record]:
@@ -121,5 +126,6 @@ def read_workbook(path: Path, reading: Reading) -> Table:
     layout = find_layout(_head(grid, reading), reading)
     skipped = set(reading.skipped)
     rows = [row for row in range(layout.first_row, len(grid) + 1) if row not in skipped]
-    columns = [from_objects([grid[row - 1][at] for row in rows]) for at in range(len(grid[0]))]
+    text = reading.text_places(layout.names)
+    columns = [from_objects([grid[row - 1][at] for row in rows], keep_text=at in text) for at in range(len(grid[0]))]
     return assemble(layout, columns, np.array(rows, dtype=np.int64), reading)

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from fa_torch.arrays import Array
 from fa_torch.config.table import TableConfig
 from fa_torch.data.columns import Columns, ColumnSpec
-from fa_torch.data.tables import numbers
-from fa_torch.data.tables.cells import CellError, Cells, as_text, is_text, trim
+from fa_torch.data.tables import faults, numbers
+from fa_torch.data.tables.cells import CellError, Cells, Typed, as_text, is_text, trim
 from fa_torch.data.tables.kinds import Kind, Request, Whole, read_column, store
 from fa_torch.errors import UserError, suggest
 
@@ -41,7 +41,7 @@ class Table:
     separator: str | None = None  # Of a text file.
     decimal: str | None = None  # The mark of columns that were parsed as numbers already.
     index: frozenset[str] = frozenset()  # Columns that are a saved index, and so no inputs.
-    notes: list[str] = field(default_factory=list)  # What reading left out, in sentences for the user.
+    notes: list[str] = field(default_factory=list)  # What reading left out or changed, in sentences for the user.
     unnamed: frozenset[str] = frozenset()  # Columns whose names were made up.
     whole: "Table | None" = None  # The table that this one is a chunk of.
 
@@ -72,19 +72,26 @@ class Table:
             Request(
                 ColumnSpec(name, forced.get(name, "number"), *shared),
                 forced=name in forced,
-                merge=name not in options.types,
+                declared=name in options.types,
                 guessed=not given,
             )
             for name in names
         ]
-        return self._read(places, requests)
+        columns, constants = self._read(places, requests).measured()
+        self._note(f"{name} varies only by rounding, and is read as constant." for name in constants)
+        return columns
 
     def read_as(self, specs: Sequence[ColumnSpec]) -> Columns:
         """The columns that a model was trained on, read as they were then."""
         table = self.whole or self
         if (specs := tuple(specs)) not in table._plans:
             table._plans[specs] = table._plan(specs)
-        return replace(self._read(*table._plans[specs]), specs=specs)
+        try:
+            return replace(self._read(*table._plans[specs]), specs=specs)
+        except faults.FaultyCells:
+            if len(self) < len(table):
+                table.read_as(specs)  # Its refusal lists the faults of the later chunks too.
+            raise
 
     def chunks(self, n_rows: int) -> Iterator["Table"]:
         for start in range(0, max(len(self), 1), n_rows):
@@ -173,37 +180,49 @@ class Table:
             places.append(self._place(found[0]))
         return places
 
+    def _note(self, notes: Iterable[str]) -> None:
+        self.notes[:] = dict.fromkeys([*self.notes, *notes])
+
     def _read(self, places: list[int], requests: list[Request]) -> Columns:
         # Each column has a row of `block`, and the numbers close up afterwards. Untouched rows cost nothing.
         slots = list(accumulate(int(ask.spec.kind != "category") for ask in requests))
         block = np.empty((slots[-1] if requests else 0, len(self)))
 
-        def read(at: int) -> tuple[ColumnSpec, Array | None, tuple[str, ...]]:
-            cells, request = self.cells[places[at]], requests[at]
+        problems: dict[int, dict[str, Array]] = {}
+
+        def read(at: int) -> Typed:
             try:
-                spec, values, levels = read_column(cells, request)
-                if spec.kind == "category":
-                    return spec, values, levels
-                store(values, spec, block[slots[at] - 1])
+                found = read_column(self.cells[places[at]], requests[at])
+                if found.spec.kind == "category":
+                    return found
+                store(found.values, found.spec, block[slots[at] - 1])
+                return Typed(found.spec, None)
             except CellError as error:
-                cell = as_text(cells[error.position : error.position + 1])[0].as_py()
-                problem = error.problem.format(section=self.section)
-                where = f"{self.source}, row {self.rows[error.position]}, column {request.spec.name}"
-                raise UserError(f"{where}: {str(cell)[:60]!r} {problem}.") from None
-            return spec, None, ()
+                problems[at] = error.places
+                return Typed(requests[at].spec, None)
 
         if len(self) >= _THREADED_ROWS:
             with ThreadPoolExecutor(pa.cpu_count()) as pool:
                 typed = list(pool.map(read, range(len(places))))
         else:
             typed = [read(at) for at in range(len(places))]
-        kept = [slots[at] - 1 for at, (_, codes, _) in enumerate(typed) if codes is None]
+        if problems:
+            lines = [
+                faults.describe(
+                    typed[at].spec.name, self.cells[places[at]], self.rows, own, problem.format(section=self.section)
+                )
+                for at in sorted(problems)
+                for problem, own in problems[at].items()
+            ]
+            raise faults.refusal(self.source, lines)
+        self._note(note for found in typed for note in found.notes)
+        kept = [slots[at] - 1 for at, found in enumerate(typed) if found.values is None]
         for to, slot in enumerate(kept):
             if to != slot:
                 block[to] = block[slot]
-        coded = [(codes, levels) for _, codes, levels in typed if codes is not None]
+        coded = [(found.values, found.levels) for found in typed if found.values is not None]
         return Columns(
-            tuple(spec for spec, _, _ in typed),
+            tuple(found.spec for found in typed),
             block[: len(kept)].T,
             np.array([codes for codes, _ in coded], dtype=np.int32).reshape(len(coded), len(self)).T,
             tuple(levels for _, levels in coded),
