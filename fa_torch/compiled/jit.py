@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import xxhash
+from numba.core.registry import cpu_target
+
+from fa_torch.compiled.cache import LockedCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,10 +41,19 @@ def _digest(module: str) -> str:
     return xxhash.xxh32_hexdigest("".join(_source(name) for name in sorted(found)).encode())
 
 
+@cache
+def _machine() -> str:
+    """A hash of the processor and of Numba's version, so that unlike nodes of a cluster share no cache file."""
+    return xxhash.xxh32_hexdigest(repr((cpu_target.target_context.codegen().magic_tuple(), numba.__version__)).encode())
+
+
 def kernel(function: F, *, nogil: bool = True, **options: bool) -> F:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
-    function.__qualname__ += f"_{_digest(function.__module__)}"  # Numba names cache files after this.
-    return cast(F, numba.njit(cache=True, nogil=nogil, fastmath=_FAST, error_model="numpy", **options)(function))
+    function.__qualname__ += f"_{_digest(function.__module__)}_{_machine()}"  # Numba names cache files after this.
+    compiled: Any = numba.njit(nogil=nogil, fastmath=_FAST, error_model="numpy", **options)(function)
+    with suppress(RuntimeError):  # Numba found no folder to write in, so each process compiles for itself.
+        compiled._cache = LockedCache(function)  # Where cache=True would put Numba's own.
+    return cast(F, compiled)
 
 
 def bare_kernel(function: F) -> F:
