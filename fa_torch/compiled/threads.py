@@ -27,8 +27,14 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="fa_torch")
 
 
+def _after_fork() -> None:
+    """A child inherits the pools but not their threads. OpenMP's cannot be renewed, and would wait for ever."""
+    _pool.cache_clear()
+    torch.set_num_threads(1)
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # A child inherits the pool but not its threads.
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _work_through(work: Callable[[int, int], object], pieces: Iterator[tuple[int, int]]) -> None:
