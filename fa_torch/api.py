@@ -61,9 +61,11 @@ def train(
 def submit(config: Source, out: Place, *, overrides: Sequence[str] = (), dry_run: bool = False) -> str:
     """Check the config and the data here, and hand the study to Slurm. Returns what was done."""
     study = read_study(config, overrides)
+    from fa_torch.memory import job_memory
     from fa_torch.study import slurm
 
-    return slurm.submit(make_task(study), make_task, Path(out).expanduser(), dry_run)
+    with job_memory(study.config.cluster.memory_bytes(), runs_here=False):
+        return slurm.submit(make_task(study), make_task, Path(out).expanduser(), dry_run)
 
 
 def load(run: Place, **choices: Any) -> Any:

@@ -5,6 +5,7 @@ import os
 import torch
 
 from fa_torch.errors import UserError
+from fa_torch.memory import free_host_bytes, limit_name
 
 _GPU_START_SECONDS = 2.0  # Creating a CUDA context and loading its libraries.
 _GPU_STEP_SECONDS = 1e-4  # A replayed step, however small.
@@ -43,15 +44,12 @@ def free_bytes(device: torch.device) -> int:
     """Memory that a study may plan to use."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    import psutil
-
-    free: int = psutil.virtual_memory().available
-    if hasattr(psutil, "RLIMIT_AS") and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
-        free = min(free, cap - psutil.Process().memory_info().vms)
-    return free
+    return free_host_bytes()
 
 
 def require_memory(n_bytes: float, what: str, fix: str) -> None:
     """Refuse work that cannot fit, before any of it is allocated."""
-    if n_bytes > 2**28 and n_bytes > (free := free_bytes(torch.device("cpu"))):
-        raise UserError(f"{what} needs about {n_bytes / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. {fix}")
+    if n_bytes > 2**24 and n_bytes > (free := free_host_bytes()):
+        raise UserError(
+            f"{what} needs about {n_bytes / 1e9:,.2f} GB, and {free / 1e9:,.2f} GB are free{limit_name()}. {fix}"
+        )

@@ -106,11 +106,19 @@ class ClusterConfig(Section):
     )
     gpus: Literal[0, 1] = key(0, "GPUs per job. For more GPUs, ask for more jobs.")
     cpus: Count = key(2, "CPU cores per job.")
-    memory: Name | None = key(None, "Memory per job, such as 16G.")
+    memory: Name | None = key(None, "Memory per job, such as 16G. Stacks are sized to fit it.")
     jobs: Count = key(1, "Most jobs in the array; there are never more jobs than stacks.", le=1000)
     setup: Names = key([], "Shell lines that run before each job, such as `module load cuda`.")
     options: dict[str, str | int | bool] = key({}, "Further sbatch options, by their long names.")
     warning_seconds: Count = key(90, "How long before the time limit a job saves and requeues.")
+
+    def memory_bytes(self) -> int | None:
+        """What a job asks Slurm for. None leaves it to the partition, and so does 0, which means a whole node."""
+        options = {name.lstrip("-"): value for name, value in self.options.items()}
+        for request, count in ((self.memory or options.get("mem"), 1), (options.get("mem-per-cpu"), self.cpus)):
+            if size := re.fullmatch(r"(\d+)(?:([KMGT])B?)?", str(request).upper()):
+                return int(size[1]) * count << 10 * " KMGT".index(size[2] or "M") or None
+        return None
 
 
 class TaskConfig(Section):

@@ -11,6 +11,7 @@ from typing import Any
 from fa_torch.config.study import Study, read_study
 from fa_torch.devices import choose_device
 from fa_torch.errors import Interrupted, UserError
+from fa_torch.memory import job_memory
 from fa_torch.study import folder as folders
 from fa_torch.study.checkpoints import named
 from fa_torch.study.files import write_json
@@ -28,6 +29,7 @@ class ArrayJob:
     folder: Path
     index: int
     stacks: list[str]
+    memory: int | None = None  # In bytes. Not every cluster enforces it through a cgroup.
 
     def _record(self, state: str, error: str = "") -> None:
         write_json(self.folder / "cluster" / f"job-{self.index}.json", {"format": 1, "state": state, "error": error})
@@ -51,7 +53,8 @@ class ArrayJob:
 
     def __call__(self) -> None:
         try:
-            self._work()
+            with job_memory(self.memory, runs_here=True):
+                self._work()
         except Interrupted as stop:
             self._record("stopped")
             if stop.number != signal.SIGTERM:  # After a pre-emption's SIGTERM, Slurm requeues the job itself.

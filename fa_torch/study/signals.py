@@ -13,17 +13,19 @@ _CAUGHT = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "S
 class Signals:
     received = 0
 
-    def _note(self, number: int, _: FrameType | None) -> None:
-        if self.received == number == signal.SIGINT:
-            raise KeyboardInterrupt  # A second Ctrl-C does not wait.
-        self.received = number
-
     @contextmanager
     def caught(self) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        before = {number: signal.signal(number, self._note) for number in _CAUGHT}
+        usual = signal.getsignal(signal.SIGINT)
+
+        def note(number: int, frame: FrameType | None) -> None:
+            if self.received == number == signal.SIGINT:  # A second Ctrl-C does not wait.
+                (usual if callable(usual) else signal.default_int_handler)(number, frame)
+            self.received = number
+
+        before = {number: signal.signal(number, note) for number in _CAUGHT}
         try:
             yield
         finally:

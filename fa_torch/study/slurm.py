@@ -1,5 +1,6 @@
 """Submit a study as a Slurm array, through submitit."""
 
+import re
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -112,11 +113,13 @@ def submit(task: Task[Any], make_task: Callable[[Study[Any]], Task[Any]], folder
     with folders.locked(folder):
         shares = _shares(folder, prepare(task, folder, cluster.jobs) or {}, cluster.jobs)
         for old in (folder / "cluster").glob("job*.json"):
-            old.unlink()
+            if re.fullmatch(r"jobs|job-\d+", old.stem):
+                old.unlink()
         executor = submitit.SlurmExecutor(folder / "cluster", max_num_timeout=_MOST_TIMEOUTS)
         executor.update_parameters(**parameters)
         try:
-            jobs = executor.submit_array([ArrayJob(make_task, folder, *share) for share in enumerate(shares)])
+            memory = cluster.memory_bytes()
+            jobs = executor.submit_array([ArrayJob(make_task, folder, *share, memory) for share in enumerate(shares)])
         except FailedJobError as error:
             raise UserError(f"Slurm refused the job. Check the cluster section.\n{str(error).strip()}") from None
         listed = [
