@@ -4,10 +4,10 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from importlib import import_module
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from fa_torch.config import text
 from fa_torch.config.study import Source, Study, read_study
 from fa_torch.errors import UserError
 from fa_torch.study.watcher import Watcher
@@ -35,6 +35,17 @@ def make_task(study: Study[Any], frame: "pd.DataFrame | None" = None) -> "Task[A
     return task
 
 
+def _read_trusted(config: Source, overrides: Sequence[str], trust: bool, submitting: bool = False) -> Study[Any]:
+    """To train a config is to trust the code that it names, unless the config came inside a run folder."""
+    study = read_study(config, overrides)
+    from fa_torch.study.trust import check_config, is_runs_config, remember_study
+
+    if not (trust or isinstance(config, Mapping)) and is_runs_config(Path(config)):
+        check_config(Path(config), read_study(config) if overrides else study, submitting)
+    remember_study(study, submitting)
+    return study
+
+
 def train(
     config: Source,
     out: Place | None = None,
@@ -42,25 +53,29 @@ def train(
     overrides: Sequence[str] = (),
     data: "pd.DataFrame | None" = None,
     watcher: Watcher | None = None,
+    trust: bool = False,
 ) -> "Run":
     """Train the study that a YAML file or a dict describes, or resume it if `out` holds part of it.
 
     overrides: KEY=VALUE, as on the command line. data: a DataFrame that stands in for the table's path.
+    trust: run the code that `config` names even if it is the config.yaml of a run from elsewhere.
     """
     started = time.monotonic()
     if isinstance(config, Mapping):
         for name, section in config.items():
             if isinstance(section, Mapping) and hasattr(section.get("path"), "iloc"):
                 data, config = section["path"], {**config, name: {**section, "path": None}}
-    study = read_study(config, overrides)
+    study = _read_trusted(config, overrides, trust)
     from fa_torch.study.runner import run
 
     return run(make_task(study, data), None if out is None else Path(out).expanduser(), watcher or Watcher(), started)
 
 
-def submit(config: Source, out: Place, *, overrides: Sequence[str] = (), dry_run: bool = False) -> str:
+def submit(
+    config: Source, out: Place, *, overrides: Sequence[str] = (), dry_run: bool = False, trust: bool = False
+) -> str:
     """Check the config and the data here, and hand the study to Slurm. Returns what was done."""
-    study = read_study(config, overrides)
+    study = _read_trusted(config, overrides, trust, submitting=True)
     from fa_torch.memory import job_memory
     from fa_torch.study import slurm
 
@@ -68,28 +83,36 @@ def submit(config: Source, out: Place, *, overrides: Sequence[str] = (), dry_run
         return slurm.submit(make_task(study), make_task, Path(out).expanduser(), dry_run)
 
 
-def load(run: Place, **choices: Any) -> Any:
-    """What a finished run learned: a predictor for a supervised task, and otherwise an agent."""
+def load(run: Place, *, trust: bool = False, **choices: Any) -> Any:
+    """What a finished run learned: a predictor for a supervised task, and otherwise an agent.
+
+    trust: run the code that the run names even if it comes from elsewhere. This is remembered.
+    """
+    from fa_torch.study.files import interpreting
     from fa_torch.study.folder import Run
+    from fa_torch.study.trust import model_factory
 
     finished = Run(Path(run).expanduser())
-    return import_module(f"fa_torch.{_MODULES[finished.summary['task']]}").load(finished.path, **choices)
+    entry = import_module(f"fa_torch.{_MODULES[finished.summary['task']]}")
+    signature(entry.load).bind(finished.path, **choices)  # A wrong keyword is no sign of a damaged file.
+    with interpreting(finished.path / "model"):
+        model_factory(finished.path, trust)
+        return entry.load(finished.path, **choices)
 
 
-def predict(run: Place, table: Place, out: Path | BinaryIO) -> int:
+def predict(run: Place, table: Place, out: Path | BinaryIO, *, trust: bool = False) -> int:
     """Write the table's own columns and then the predictions, as CSV. Returns the number of rows."""
-    from fa_torch.study.folder import owns
+    from fa_torch.study.folder import Run
+    from fa_torch.study.outputs import check_predictions_path
     from fa_torch.supervised.predictor import Predictor
 
-    if isinstance(out, Path) and out.suffix.lower() in (".xlsx", ".xls", ".parquet"):
-        raise UserError(f"--out {out}: predictions are written as CSV. Name a .csv file.")
-    if not isinstance(model := load(run), Predictor):
+    if isinstance(out, Path):
+        check_predictions_path(out := out.expanduser())
+    if not isinstance(model := load(run, trust=trust), Predictor):
         raise UserError(f"{run} is not a regression or classification run. Use fa_torch.load to get its agent.")
-    if isinstance(out, Path) and out.exists():
-        config = text.read(Path(run, "config.yaml").expanduser())
-        tables = [Path(path).resolve() for path in (model.data.path, config["validation"].get("test")) if path]
-        if out.resolve() in tables or owns(Path(run).expanduser(), out):
-            raise UserError(f"--out {out} is part of this run or of its data. Choose another file.")
+    # A table that the run read may end in a column called prediction.
+    if isinstance(out, Path) and out.exists() and out.resolve() in Run(Path(run).expanduser()).tables():
+        raise UserError(f"--out {out} is part of this run's data. Choose another file.")
     return model.write(table, out)
 
 

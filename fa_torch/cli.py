@@ -22,6 +22,7 @@ app = typer.Typer(
 Config = Annotated[Path, typer.Argument(help="A YAML file that describes the study.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Run the code that a run from elsewhere names, now and later.")]
 
 
 def _beside_python(program: str) -> str:
@@ -37,6 +38,7 @@ def train(
     config: Config,
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="The run folder; by default a new one under runs/.")] = None,
+    trust: Trust = False,
 ) -> None:
     """Train a study, or resume it."""
     from fa_torch import api
@@ -45,7 +47,7 @@ def train(
 
     try:
         with closing(Terminal(_beside_python("tensorboard"))) as terminal:
-            run = api.train(config, out, overrides=overrides or (), watcher=terminal)
+            run = api.train(config, out, overrides=overrides or (), watcher=terminal, trust=trust)
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         raise typer.Exit(128 + stop.number) from None
@@ -61,11 +63,12 @@ def predict(
     run: RunFolder,
     table: Annotated[Path, typer.Argument(help="The rows to predict.")],
     out: Annotated[Path | None, typer.Option(help="A CSV file to write; by default, standard output.")] = None,
+    trust: Trust = False,
 ) -> None:
     """Write a table's own columns, then the run's predictions."""
     from fa_torch import api
 
-    count = api.predict(run, table, out or sys.stdout.buffer)
+    count = api.predict(run, table, out or sys.stdout.buffer, trust=trust)
     if out:
         print(f"Wrote {count:,} predictions to {out}")
 
@@ -100,7 +103,7 @@ def report(
         write_report(read_page(runs[0]), runs[0])
         out = runs[0] / "report.html"
     else:
-        show(compare(finished, out))
+        show(compare(finished, out.expanduser()))
     print(f"Wrote {out}")
 
 
@@ -110,11 +113,12 @@ def submit(
     out: Annotated[Path, typer.Option(help="The run folder, on a file system that the nodes share.")],
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script, and submit nothing.")] = False,
+    trust: Trust = False,
 ) -> None:
     """Train a study on Slurm, or what is missing of it."""
     from fa_torch import api
 
-    print(api.submit(config, out, overrides=overrides or (), dry_run=dry_run))
+    print(api.submit(config, out, overrides=overrides or (), dry_run=dry_run, trust=trust))
     if not dry_run:
         print(f"Progress: {_beside_python('fa-torch')} status {shlex.quote(str(out))}")
 
@@ -122,9 +126,11 @@ def submit(
 @app.command()
 def status(run: RunFolder) -> None:
     """Show a run's progress, its failures and where their logs are."""
+    from fa_torch.study.files import interpreting
     from fa_torch.study.status import status
 
-    print(status(run))
+    with interpreting(run):
+        print(status(run))
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,18 @@ from types import ModuleType
 from typing import Any
 
 from fa_torch.errors import UserError
+
+
+def split_path(path: str) -> tuple[Path | None, str, str]:
+    """`FOLDER/module:name` in its parts. An installed module has no folder."""
+    place, _, name = path.rpartition(":")
+    folder, module = os.path.split(place)
+    return Path(folder) if folder else None, module.removesuffix(".py"), name
+
+
+def is_in(folder: Path, module: str) -> bool:
+    top = folder / module.partition(".")[0]
+    return top.is_dir() or top.with_suffix(".py").is_file()
 
 
 def load_module(place: str, key: str) -> ModuleType:
@@ -46,5 +59,5 @@ def source_hash(path: str | None) -> str:
     """Of the module that an import path names, if that is a user's own file. An edit makes it another study."""
     if path is None or not Path(path).is_absolute():
         return ""
-    module = sys.modules[Path(path.rpartition(":")[0]).name.removesuffix(".py")]
+    module = sys.modules[split_path(path)[1]]
     return hashlib.sha256(Path(module.__file__).read_bytes()).hexdigest()[:16] if module.__file__ else ""

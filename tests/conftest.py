@@ -29,6 +29,13 @@ def pytest_runtest_setup(item):
             pytest.skip("no GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_record_of_trust(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def reference():
     """The folder of public reference data."""

@@ -26,6 +26,10 @@ def _may_change(schema: type[TaskConfig], name: str) -> bool:
     return name.partition(".")[0] in _MAY_CHANGE or (field is not None and trait(field, "refers") == "file")
 
 
+def import_keys(schema: type[TaskConfig]) -> list[str]:
+    return [name for name, field in keys.fields(schema).items() if trait(field, "refers") == "import"]
+
+
 def _decisive(schema: type[TaskConfig], flat: Flat) -> Flat:
     """What a resumed run may not change. Files count by their contents, not by their paths."""
     return {name: value for name, value in flat.items() if not _may_change(schema, name)}
@@ -168,4 +172,6 @@ def read_study(source: Source, overrides: Sequence[str] = ()) -> Study[Any]:
     try:
         return _read(text.read(path), path.absolute().parent, overrides, path.stem)
     except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+        hint = " If this run's config is damaged, use the config that the run was trained from."
+        of_run = path.name == "config.yaml" and not overrides and path.with_name("study.json").is_file()
+        raise UserError(f"{path}: {error}{hint if of_run else ''}") from None

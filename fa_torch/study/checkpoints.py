@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from fa_torch.arrays import State, nest, unnest
-from fa_torch.study.files import check_format, read_arrays, write_arrays, write_text
-from fa_torch.study.task import Curve, Finished
+from fa_torch.study.files import check_format, interpreting, read_arrays, write_arrays, write_text
+from fa_torch.study.task import Curve, Finished, Stack
 
 FORMAT = 1
+_REMEDY = "Delete that file and train again: only the members that it held start anew."
 Plan = dict[str, list[int]]  # The members of each stack, by its name.
 
 
@@ -29,16 +30,18 @@ class Checkpoints:
         return self._folder / f"{name}.{kind}"
 
     def _read(self, path: Path, only_header: bool = False) -> tuple[State, dict[str, Any]]:
-        arrays, header = read_arrays(path, only_header)
-        check_format(path, header.get("format"), FORMAT)
+        arrays, header = read_arrays(path, only_header, _REMEDY)
+        check_format(path, header.get("format"), FORMAT, _REMEDY)
         return arrays, header
 
     def save_state(self, name: str, state: State, progress: float) -> None:
         write_arrays(self._path(name, "state"), state, {"format": FORMAT, "progress": progress})
 
-    def state(self, name: str) -> State | None:
-        path = self._path(name, "state")
-        return self._read(path)[0] if path.is_file() else None
+    def restore(self, name: str, stack: Stack) -> None:
+        """Bring a new stack to its last saved state, if it has one."""
+        if (path := self._path(name, "state")).is_file():
+            with interpreting(path, _REMEDY):
+                stack.restore(self._read(path)[0])
 
     def save_finished(self, name: str, stack: Finished) -> None:
         arrays = nest("outcome", stack.outcome)
@@ -49,11 +52,12 @@ class Checkpoints:
         self._path(name, "state").unlink(missing_ok=True)
 
     def finished(self, name: str) -> Finished | None:
-        if not self._path(name, "done").is_file():
+        if not (path := self._path(name, "done")).is_file():
             return None
-        arrays, header = self._read(self._path(name, "done"))
-        curves = {tag: Curve(arrays[f"steps/{tag}"], arrays[f"values/{tag}"]) for tag in header["tags"]}
-        return Finished(header["members"], unnest("outcome", arrays), curves, header["device"])
+        arrays, header = self._read(path)
+        with interpreting(path, _REMEDY):
+            curves = {tag: Curve(arrays[f"steps/{tag}"], arrays[f"values/{tag}"]) for tag in header["tags"]}
+            return Finished(header["members"], unnest("outcome", arrays), curves, header["device"])
 
     def split(self, name: str) -> None:
         """Record that a stack did not fit in memory, and goes on as two halves."""
@@ -67,10 +71,11 @@ class Checkpoints:
         """As last saved. It is 1 only for a stack whose outcome is saved."""
         if self.was_split(name):
             return sum(self.progress(half) for half, _ in halves(name, [])) / 2
-        if self._path(name, "done").is_file():
+        if (path := self._path(name, "done")).is_file():
+            self._read(path, only_header=True)
             return 1.0
-        path = self._path(name, "state")
-        return min(0.999, float(self._read(path, only_header=True)[1]["progress"])) if path.is_file() else 0.0
+        with interpreting(path := self._path(name, "state"), _REMEDY):
+            return min(0.999, float(self._read(path, only_header=True)[1]["progress"])) if path.is_file() else 0.0
 
     def exist(self) -> bool:
         return self._folder.is_dir()

@@ -64,8 +64,7 @@ class Driver:
         finished = self._checkpoints.finished(name)
         if finished is None:
             stack = build()
-            if (state := self._checkpoints.state(name)) is not None:
-                stack.restore(state)
+            self._checkpoints.restore(name, stack)
             self._team.highest(0)  # No rank may read a checkpoint that the leader writes from here on.
             while stack.progress < 1:
                 self._pause((name, stack))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from fa_torch.study.files import read_json
+from fa_torch.study.files import interpreting, read_json
 
 
 def _as_lists(values: Any) -> Any:
@@ -89,7 +89,8 @@ class Page(_Plain):
 
 
 def read_page(folder: Path) -> Page:
-    return Page.model_validate(read_json(folder / "report.json"))
+    with interpreting(path := folder / "report.json"):
+        return Page.model_validate(read_json(path))
 
 
 def number(value: float) -> str:

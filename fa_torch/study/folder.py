@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,8 +17,11 @@ from filelock import FileLock, Timeout
 
 from fa_torch.config import text
 from fa_torch.config.study import Study
+from fa_torch.config.tasks import SCHEMAS
 from fa_torch.errors import UserError
-from fa_torch.study.files import read_json, write_text
+from fa_torch.imports import split_path
+from fa_torch.study.files import RESTORE, damaged, interpreting, read_json, write_text
+from fa_torch.study.trust import named_code, remember_study
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -92,14 +96,57 @@ def is_held(folder: Path, name: str) -> bool:
         return True
 
 
+def read_record(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """study.json, and the config's keys that it holds."""
+    path, remedy = folder / "study.json", f"If it is your own file, choose another folder. Otherwise: {RESTORE}"
+    record = read_json(path, FORMAT, remedy)
+    try:
+        fields = {"identity": str, "keys": list, "settings": str, "data": str, "stacks": list}
+        if wrong := [name for name, kind in fields.items() if not isinstance(record.get(name), kind)]:
+            raise ValueError(f"it lacks {wrong[0]}")
+        return record, dict(text.parse(record["identity"]))
+    except (ValueError, TypeError) as error:
+        raise damaged(path, error, remedy) from None
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _moved_modules(before: dict[str, Any], study: Study[Any]) -> dict[str, str]:
+    """The earlier import path of each of the user's modules that has moved since."""
+    earlier = [path for path in _strings(before) if os.path.isabs(path)]
+    return {
+        code.name: path
+        for code in named_code(study)
+        for path in earlier
+        if code.name not in earlier and os.path.isabs(code.name) and split_path(path)[1:] == split_path(code.name)[1:]
+    }
+
+
+def _renamed(value: Any, names: dict[str, str]) -> Any:
+    if not names:
+        return value
+    if isinstance(value, dict):
+        return {key: _renamed(item, names) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_renamed(item, names) for item in value]
+    return names.get(value, value) if isinstance(value, str) else value
+
+
 def check_same(folder: Path, study: Study[Any], fingerprint: str) -> dict[str, Any] | None:
     """The folder's record of this study, or None if it holds no study. Refuses a folder that holds another."""
     if not (folder / "study.json").is_file():
         if taken := [name for name in _OWNED if (folder / name).exists()]:
             raise UserError(f"{folder} is not a run, and its {taken[0]} would be overwritten. Choose another --out.")
         return None
-    record = read_json(folder / "study.json", FORMAT)
-    before, now = text.parse(record["identity"]), study.identity
+    record, before = read_record(folder)
+    moved = _moved_modules(before, study)
+    now = _renamed(study.identity, moved)
     # A key that only one side has came with a newer version, or follows from a key that differs.
     for name in ["sweep", *(name for name in now if name in before)]:
         if text.inline(before.get(name)) != text.inline(now.get(name)):
@@ -107,25 +154,26 @@ def check_same(folder: Path, study: Study[Any], fingerprint: str) -> dict[str, A
                 f"{folder} holds another study: {name} was {text.inline(before.get(name))} and is now "
                 f"{text.inline(now.get(name))}. Choose another --out, or remove that folder."
             )
-    if record["settings"] != _settings_hash(study, record["keys"]):
+    if record["settings"] != _settings_hash(study, record["keys"], moved):
         raise UserError(f"{folder} holds a study with other settings. Choose another --out, or remove that folder.")
     if record["data"] != fingerprint:
         raise UserError(f"the data or your own module has changed since {folder} was started. Choose another --out.")
     return record
 
 
-def _settings_hash(study: Study[Any], names: list[str]) -> str:
+def _settings_hash(study: Study[Any], names: list[str], moved: dict[str, str]) -> str:
     """Covers what `identity` cannot: keys whose defaults differ between settings."""
     from xxhash import xxh3_128_hexdigest
 
-    flats = (setting.values() for setting in study.settings)
+    flats = (_renamed(setting.values(), moved) for setting in study.settings)
     return xxh3_128_hexdigest(repr([[flat.get(name) for name in names] for flat in flats]).encode())
 
 
 def start(folder: Path, study: Study[Any], fingerprint: str, stacks: list[list[int]]) -> None:
     names = list(study.settings[0].values())
-    record = {"identity": text.dump(study.identity), "keys": names, "settings": _settings_hash(study, names)}
-    write_text(folder / "study.json", json.dumps({"format": FORMAT, **record, "data": fingerprint, "stacks": stacks}))
+    record = {"identity": text.dump(study.identity), "keys": names, "settings": _settings_hash(study, names, {})}
+    rest = {"data": fingerprint, "stacks": stacks, "trust_recorded": remember_study(study)}
+    write_text(folder / "study.json", json.dumps({"format": FORMAT, **record, **rest}))
 
 
 def write_config(folder: Path, study: Study[Any]) -> None:
@@ -163,18 +211,36 @@ class Run:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        return read_json(self.path / "summary.json", FORMAT)
+        with interpreting(path := self.path / "summary.json"):
+            summary = read_json(path, FORMAT)
+            if summary["task"] not in SCHEMAS or not isinstance(summary["best"]["metrics"], dict):
+                raise ValueError("it names no task or no metrics")
+        return summary
 
     @cached_property
     def results(self) -> "pd.DataFrame":
         """A row per setting, in the sweep's order."""
-        return self._table("results.csv")
+        return self._table("results.csv", self.summary["settings"])
 
     @cached_property
     def members(self) -> "pd.DataFrame":
-        return self._table("members.csv")
+        return self._table("members.csv", self.summary["members"])
 
-    def _table(self, name: str) -> "pd.DataFrame":
+    def tables(self) -> list[Path]:
+        """The files that the run's config names."""
+        try:
+            config = text.read(self.path / "config.yaml")
+        except UserError as error:
+            raise damaged(self.path / "config.yaml", error) from None
+        return [Path(os.path.realpath(path)) for path in _strings(config) if os.path.isabs(path)]
+
+    def _table(self, name: str, n_rows: int) -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.read_csv(self.path / name, keep_default_na=False, na_values=[""])
+        try:
+            table = pd.read_csv(self.path / name, keep_default_na=False, na_values=[""])
+        except (OSError, ValueError) as error:
+            raise damaged(self.path / name, error) from None
+        if len(table) < n_rows or table.iloc[-1:, -1].isna().any():
+            raise damaged(self.path / name, f"it should have {n_rows:,} whole rows")
+        return table

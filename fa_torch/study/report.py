@@ -9,8 +9,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from fa_torch.config import text
 from fa_torch.study.drawing import draw
 from fa_torch.study.exhibits import Exhibit, Page, Plot, Sheet, number, read_page
-from fa_torch.study.files import read_json, replacing, write_text
-from fa_torch.study.folder import Run
+from fa_torch.study.files import replacing, write_text
+from fa_torch.study.folder import Run, read_record
+from fa_torch.study.outputs import COMPARISON_TITLE, check_comparison_path
 
 
 def _render(page: Page, path: Path) -> dict[str, bytes]:
@@ -46,6 +47,7 @@ def _winners_curves(runs: Sequence[Run], pages: Sequence[Page]) -> list[Exhibit]
 
 def compare(runs: Sequence[Run], path: Path) -> Page:
     """Write a page that sets the runs' winners side by side."""
+    check_comparison_path(path)
     pages, names = [read_page(run.path) for run in runs], [str(run.path) for run in runs]
     found = [run.summary["best"]["metrics"] for run in runs]
 
@@ -57,8 +59,7 @@ def compare(runs: Sequence[Run], path: Path) -> Page:
     rows = [["best setting", *(text.inline(run.summary["best"]["setting"]) for run in runs)]]
     for name in dict.fromkeys(name for metrics in found for name in metrics if not name.endswith(("_low", "_high"))):
         rows.append([name, *(cell(metrics, name) for metrics in found)])
-    records = [read_json(run.path / "study.json") for run in runs]
-    configs = [text.parse(record["identity"]) for record in records]
+    records, configs = zip(*(read_record(run.path) for run in runs), strict=True)
     differences = []
     for key in dict.fromkeys(key for config in configs for key in config):
         if len(set(cells := [text.inline(config[key]) if key in config else "–" for config in configs])) > 1:
@@ -68,7 +69,7 @@ def compare(runs: Sequence[Run], path: Path) -> Page:
         headline.append("These runs read different data, so their scores may not be comparable.")
     differing = Sheet(name="differences", title="Where the configs differ", header=["key", *names], rows=differences)
     page = Page(
-        title="Comparison of runs",
+        title=COMPARISON_TITLE,
         headline=headline,
         notes=[],
         ranking=Sheet(name="ranking", title="Each run's best setting", header=["", *names], rows=rows),

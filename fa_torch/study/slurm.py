@@ -12,9 +12,10 @@ from fa_torch.config.study import Study
 from fa_torch.errors import UserError
 from fa_torch.study import folder as folders
 from fa_torch.study.checkpoints import Plan, named
-from fa_torch.study.files import read_json, write_json
+from fa_torch.study.files import interpreting, read_json, write_json
 from fa_torch.study.jobs import ArrayJob
 from fa_torch.study.runner import prepare, unfinished
+from fa_torch.study.status import DELETE
 from fa_torch.study.task import Task
 
 try:
@@ -83,7 +84,8 @@ def _still_queued(folder: Path) -> list[str]:
     if not (path := folder / "cluster" / "jobs.json").is_file():
         return []
     listed = subprocess.run(["squeue", "--noheader", "--array", "--format=%i"], capture_output=True, text=True)
-    return [job["id"] for job in read_json(path)["jobs"] if job["id"] in listed.stdout.split()]
+    with interpreting(path, DELETE):
+        return [job["id"] for job in read_json(path, remedy=DELETE)["jobs"] if job["id"] in listed.stdout.split()]
 
 
 def submit(task: Task[Any], make_task: Callable[[Study[Any]], Task[Any]], folder: Path, dry_run: bool) -> str:

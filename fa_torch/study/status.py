@@ -8,6 +8,7 @@ from fa_torch.study import folder as folders
 from fa_torch.study.checkpoints import Checkpoints, named
 from fa_torch.study.files import read_json
 
+DELETE = "Delete that file: it only records Slurm's jobs."
 _STATES = {
     "stopped": "stopped by a signal, with its work saved",
     "requeued": "requeued, with its work saved",
@@ -19,7 +20,9 @@ def _job_line(folder: Path, index: int, job: dict[str, Any], merging: bool) -> s
     path, log = folder / "cluster" / f"job-{index}.json", folder / "cluster" / job["log"]
     if not path.is_file():
         state = "starting, or FAILED before fa-torch could start" if log.exists() else "waiting, or cancelled"
-    elif (record := read_json(path))["state"] == "running" and not (merging or folders.is_held(folder, f"job-{index}")):
+    elif (record := read_json(path, remedy=DELETE))["state"] == "running" and not (
+        merging or folders.is_held(folder, f"job-{index}")
+    ):
         state = "FAILED: killed without warning, perhaps for lack of memory"
     else:
         state = _STATES.get(record["state"], record["state"]) + (f": {record['error']}" if record["error"] else "")
@@ -28,7 +31,7 @@ def _job_line(folder: Path, index: int, job: dict[str, Any], merging: bool) -> s
 
 def status(folder: Path) -> str:
     submitted = folder / "cluster" / "jobs.json"
-    jobs = read_json(submitted)["jobs"] if submitted.is_file() else []
+    jobs = read_json(submitted, remedy=DELETE)["jobs"] if submitted.is_file() else []
     if folders.is_finished(folder):
         summary = folders.Run(folder).summary
         value = summary["best"]["metrics"].get(summary["select"])
@@ -36,7 +39,7 @@ def status(folder: Path) -> str:
         return f"{folder} is finished: {found}. The best {summary['select']} is {value}."
     busy = folders.is_held(folder, "folder")
     if (folder / "study.json").is_file():
-        plan, checkpoints = named(read_json(folder / "study.json", folders.FORMAT)["stacks"]), Checkpoints(folder)
+        plan, checkpoints = named(folders.read_record(folder)[0]["stacks"]), Checkpoints(folder)
         progress = {name: checkpoints.progress(name) for name in plan}
         share = sum(progress[name] * len(plan[name]) for name in plan) / sum(map(len, plan.values()))
         done = sum(value == 1 for value in progress.values())
