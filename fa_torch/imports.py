@@ -24,6 +24,16 @@ def is_in(folder: Path, module: str) -> bool:
     return top.is_dir() or top.with_suffix(".py").is_file()
 
 
+def module_file(folder: Path, module: str) -> Path | None:
+    """The file that Python would import for a dotted name."""
+    stem = folder.joinpath(*module.split("."))
+    return next((file for file in (stem / "__init__.py", Path(f"{stem}.py")) if file.is_file()), None)
+
+
+def file_hash(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+
+
 def load_module(place: str, key: str) -> ModuleType:
     """Import `module` or `FOLDER/module`. Reading a config adds the folder that holds the module."""
     folder, module = Path(place).parent, Path(place).name.removesuffix(".py")
@@ -60,4 +70,4 @@ def source_hash(path: str | None) -> str:
     if path is None or not Path(path).is_absolute():
         return ""
     module = sys.modules[split_path(path)[1]]
-    return hashlib.sha256(Path(module.__file__).read_bytes()).hexdigest()[:16] if module.__file__ else ""
+    return file_hash(Path(module.__file__)) if module.__file__ else ""

@@ -5,6 +5,8 @@ The record lies in the user's own state folder, because whoever sends a run can 
 
 import hashlib
 import os
+import site
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +17,7 @@ from platformdirs import user_state_path
 from fa_torch.config import text
 from fa_torch.config.study import Study, import_keys
 from fa_torch.errors import UserError
-from fa_torch.imports import is_in, split_path
+from fa_torch.imports import file_hash, is_in, module_file, split_path
 from fa_torch.study.files import read_json
 
 SOURCES = "code.zip"  # In model/: a copy of the user's module, as it was trained.
@@ -67,24 +69,45 @@ def remember_study(study: Study[Any], submitting: bool = False) -> bool:
 
 
 def _written_here(run: Path, file: Path) -> bool:
-    """Whether this user's training wrote the file where it lies, for a run that left no record outside itself.
+    """Whether this user's training wrote the file where it lies.
 
-    The kernel stamps a file's ctime, and a copy or an archive cannot set it. Only a file that was written in place
+    The kernel stamps a file's ctime, and a copy or an archive cannot set it. Only a log that was written in place
     has the time that its last TensorBoard event states, and training writes that after the files that name code.
     """
-    with suppress(OSError, ValueError):
-        if os.name == "posix" and not read_json(run / "study.json").get("trust_recorded"):
-            from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+    from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
-            log = max(run.glob("tensorboard/*/events.*"), key=lambda path: path.lstat().st_ctime)
-            stated = max(event.wall_time for event in EventFileLoader(str(log)).Load())
-            events, named = log.lstat(), file.stat()
-            return (
-                events.st_uid == named.st_uid == os.getuid()
-                and named.st_ctime <= events.st_ctime == events.st_mtime
-                and abs(events.st_ctime - stated) < 1
-            )
+    with suppress(OSError, ValueError):
+        log = max(run.glob("tensorboard/*/events.*"), key=lambda path: path.lstat().st_ctime)
+        stated = max(event.wall_time for event in EventFileLoader(str(log)).Load())
+        events = log.lstat()
+        in_place = file.stat().st_ctime <= events.st_ctime == events.st_mtime and abs(events.st_ctime - stated) < 1
+        return in_place and _is_mine(log) and _is_mine(file)
     return False
+
+
+def _is_mine(file: Path) -> bool:
+    return os.name != "posix" or file.stat().st_uid == os.getuid()
+
+
+def _names_own_file(run: Path, factory: str, fingerprint: str) -> bool:
+    """Whether the module is a file of the user's present project, at the very path and with the very text recorded."""
+    folder, module, _ = split_path(factory)
+    if folder is None or (file := module_file(folder, module)) is None or file != file.resolve():
+        return False
+    others = (run, sys.prefix, sys.base_prefix, site.getuserbase())
+    in_project = file.is_relative_to(Path.cwd()) and not any(file.is_relative_to(Path(o).resolve()) for o in others)
+    return in_project and _is_mine(file) and file_hash(file) in fingerprint
+
+
+def _is_own_unrecorded(run: Path, file: Path, factory: str) -> bool:
+    """Version 0.1 kept no record of trust, and none is kept where the state folder cannot be written."""
+    try:
+        record = read_json(run / "study.json")
+    except UserError:
+        return False
+    if record.get("trust_recorded"):
+        return False
+    return _names_own_file(run, factory, str(record.get("data"))) or _written_here(run, file)
 
 
 def _refusal(file: Path, code: Code) -> UserError:
@@ -103,9 +126,9 @@ def is_runs_config(path: Path) -> bool:
 
 def check_config(path: Path, study: Study[Any], submitting: bool) -> None:
     """Refuse the config.yaml of a run from elsewhere, if it names code."""
-    unknown = [code for code in named_code(study, submitting) if not code.is_trusted()]
-    if unknown and not _written_here(path.parent, path):
-        raise _refusal(path, unknown[0])
+    for code in named_code(study, submitting):
+        if not (code.is_trusted() or _is_own_unrecorded(path.resolve().parent, path, code.name)):
+            raise _refusal(path, code)
 
 
 def _places(run: Path, factory: str) -> Iterator[str]:
@@ -131,14 +154,14 @@ def model_factory(run: Path, trust: bool = False) -> str | None:
         return None
     kwargs, (_, module, name) = saved.get("kwargs", {}), split_path(factory)
     choices = {path: Code(path, kwargs) for path in [*_places(run, factory)][:1]}
-    if (sources := run / "model" / SOURCES).is_file():
+    if (sources := run / "model" / SOURCES).is_file() and not Path(factory).is_absolute():
         choices[f"{sources.absolute() / module}:{name}"] = Code.stored(run, factory, kwargs)
     if not choices:
         raise UserError(
             f"{run} needs your module {module}, which is no longer where {factory!r} says. "
             f"Put {module.partition('.')[0]}.py in the run folder or the current folder."
         )
-    if trust or (not any(map(Code.is_trusted, choices.values())) and _written_here(run, file)):
+    if trust or (not any(map(Code.is_trusted, choices.values())) and _is_own_unrecorded(run, file, factory)):
         for code in choices.values():
             code.remember()
     for path, code in choices.items():

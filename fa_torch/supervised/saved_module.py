@@ -15,7 +15,7 @@ from torch import nn
 from fa_torch.arrays import Array
 from fa_torch.config.supervised import ModelConfig
 from fa_torch.errors import UserError
-from fa_torch.imports import split_path
+from fa_torch.imports import module_file, split_path
 from fa_torch.study.files import read_arrays, replacing, write_arrays
 from fa_torch.study.trust import SOURCES, Code, model_factory
 
@@ -31,13 +31,12 @@ def _source_files(folder: Path, module: str) -> list[Path]:
         name = waiting.pop()
         if "." in name:
             waiting.append(name.rpartition(".")[0])
-        stem = Path(*name.split("."))
-        file = next((own for own in (stem / "__init__.py", Path(f"{stem}.py")) if (folder / own).is_file()), None)
-        if file is None or file in found or file.parts[0] == "fa_torch":
+        path = module_file(folder, name)
+        if path is None or (file := path.relative_to(folder)) in found or file.parts[0] == "fa_torch":
             continue
         found.append(file)
         with suppress(SyntaxError, ImportError):  # Python would not have imported such a file either.
-            for node in ast.walk(ast.parse((folder / file).read_bytes())):
+            for node in ast.walk(ast.parse(path.read_bytes())):
                 if isinstance(node, ast.Import):
                     waiting += [alias.name for alias in node.names]
                 elif isinstance(node, ast.ImportFrom):
@@ -89,8 +88,8 @@ def save_module(folder: Path, module: nn.Module, model: ModelConfig, width: int)
         (folder / SOURCES).unlink(missing_ok=True)
         if place is not None:
             _write_sources(folder / SOURCES, place, name)
-            with suppress(ValueError):  # On Windows no relative path leads to another drive.
-                place = Path(os.path.relpath(place, folder.parent.resolve()))
+            run = folder.parent.resolve()  # On Windows no relative path leads to another drive.
+            place = Path(os.path.relpath(place, run) if place.drive == run.drive else ".")
             section["factory"] = f"{place.as_posix()}/{name}:{function}"
             Code.stored(folder.parent, section["factory"], model.kwargs).remember()
     return section
@@ -98,7 +97,7 @@ def save_module(folder: Path, module: nn.Module, model: ModelConfig, width: int)
 
 def saved_config(folder: Path, section: dict[str, Any]) -> ModelConfig:
     """The stored `model` section, with the import path under which its module is found on this machine."""
-    return ModelConfig(**section | {"factory": model_factory(folder.parent)})
+    return ModelConfig.model_validate(section | {"factory": model_factory(folder.parent)})
 
 
 def check_module(folder: Path, module: nn.Module, model: ModelConfig) -> None:

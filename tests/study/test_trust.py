@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pandas as pd
@@ -111,12 +112,26 @@ def test_a_run_that_names_no_code_needs_no_trust(stranger):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no time of a file's last change")
-def test_a_run_with_no_record_is_the_users_own_only_where_it_was_written(run, stranger):
+def test_a_run_with_no_record_is_the_users_own_where_it_was_written(run, stranger):
     edit(run / "study.json", lambda record: record.pop("trust_recorded"))
+    Path("sent.py").write_text(MODULE + "# A later remark.")
     stranger()
     with pytest.raises(ValueError, match="--trust"):
         fa_torch.load(shutil.copytree(run, "copy"))
     assert len(fa_torch.load(run).predict(ROWS)) == 2
+
+
+@pytest.mark.parametrize("place, loads", [(".", True), ("copy", False), ("link", False)])
+def test_a_copy_with_no_record_may_name_only_the_users_own_unchanged_file(run, stranger, place, loads):
+    copy = Path(shutil.copytree(run, "copy"))
+    shutil.copy("sent.py", copy)
+    Path("link").symlink_to("copy")
+    edit(copy / "study.json", lambda record: record.pop("trust_recorded"))
+    edit(copy / "model/model.json", lambda saved: saved["model"].update(factory=f"{Path.cwd() / place}/sent:make"))
+    stranger()
+    with nullcontext() if loads else pytest.raises(ValueError, match="--trust"):
+        fa_torch.load(copy)
+    assert Path("ran").exists() == loads
 
 
 def test_a_project_that_has_moved_still_holds_the_same_study(stranger):
