@@ -81,7 +81,8 @@ def test_an_own_run_that_comes_back_naming_other_code_is_refused(run, change):
     if "planted" in change.get("factory", ""):
         change = {"factory": str(Path(change["factory"]).absolute())}
     edit(run / "model" / "model.json", lambda saved: saved["model"].update(change))
-    edit(run / "study.json", lambda record: record.pop("trust_recorded"))
+    if "factory" in change:  # To pass for a run of version 0.1 gains nothing.
+        edit(run / "study.json", lambda record: record.pop("trust_recorded"))
     with pytest.raises(ValueError, match="trust=True"):
         fa_torch.load(run)
     assert not Path("ran").exists()
