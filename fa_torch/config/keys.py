@@ -105,6 +105,8 @@ def _explain(schema: type[Section], error: ValidationError) -> str:
             return f"{name} is required. {fields(schema)[name].description}"
         wanted = problem["msg"].removeprefix("Input ").removeprefix("Value error, ").replace("a valid ", "a ")
         wanted = wanted.replace("a integer", "a whole number").replace("a boolean", "true or false")
+        if isinstance(given := problem["input"], str) and "number" in wanted and given.replace(".", "", 1).isdigit():
+            wanted += ", without quotes"
         problems.setdefault(name, (problem["input"], []))[1].append(wanted.replace("a string", "text"))
     for name, (_, wants) in problems.items():
         wants += ["null"] * (type(None) in get_args(fields(schema)[name].annotation))

@@ -93,6 +93,9 @@ def parse(text: str) -> Any:
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if odd := re.search(r"^[^#\n]*?(^ *|:)[\xa0\u202f\u3000]", text, re.MULTILINE):
+            line = text.count("\n", 0, odd.end()) + 1
+            hint += f" Line {line} has a no-break or wide space, as pasted text may. Type a plain space there."
         raise UserError(f"{place}not valid YAML: {error.problem}.{hint}") from None
     except UserError:
         raise

@@ -19,7 +19,7 @@ from fa_torch.config import text
 from fa_torch.config.study import Study
 from fa_torch.config.tasks import SCHEMAS
 from fa_torch.errors import UserError
-from fa_torch.imports import split_path
+from fa_torch.imports import is_in, source_hash, split_path
 from fa_torch.study.files import RESTORE, damaged, interpreting, read_json, write_text
 from fa_torch.study.trust import named_code, remember_study
 
@@ -117,15 +117,17 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _moved_modules(before: dict[str, Any], study: Study[Any]) -> dict[str, str]:
+def _moved_modules(before: dict[str, Any], study: Study[Any], fingerprint: str) -> dict[str, str]:
     """The earlier import path of each of the user's modules that has moved since."""
-    earlier = [path for path in _strings(before) if os.path.isabs(path)]
-    return {
-        code.name: path
-        for code in named_code(study)
-        for path in earlier
-        if code.name not in earlier and os.path.isabs(code.name) and split_path(path)[1:] == split_path(code.name)[1:]
-    }
+    earlier, moved = {path for path in _strings(before) if os.path.isabs(path)}, {}
+    for now in {code.name for code in named_code(study) if os.path.isabs(code.name)} - earlier:
+        for path in earlier:
+            folder, module, name = split_path(path)
+            # A namesake is the same module if its text is compared too, or if the earlier one has gone.
+            if folder and (module, name) == split_path(now)[1:]:
+                compared = (digest := source_hash(now)) and digest in fingerprint
+                moved |= {now: path} if compared or not is_in(folder, module) else {}
+    return moved
 
 
 def _renamed(value: Any, names: dict[str, str]) -> Any:
@@ -145,7 +147,7 @@ def check_same(folder: Path, study: Study[Any], fingerprint: str) -> dict[str, A
             raise UserError(f"{folder} is not a run, and its {taken[0]} would be overwritten. Choose another --out.")
         return None
     record, before = read_record(folder)
-    moved = _moved_modules(before, study)
+    moved = _moved_modules(before, study, fingerprint)
     now = _renamed(study.identity, moved)
     # A key that only one side has came with a newer version, or follows from a key that differs.
     for name in ["sweep", *(name for name in now if name in before)]:

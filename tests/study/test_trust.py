@@ -9,6 +9,7 @@ import pytest
 
 import fa_torch
 from fa_torch.config import text
+from fa_torch.imports import find
 from fa_torch.study import trust
 
 MODULE = "open('ran', 'w').close()\nfrom torch import nn\ndef make(n_in, n_out): return nn.Linear(n_in, n_out)\n"
@@ -133,6 +134,14 @@ def test_a_copy_with_no_record_may_name_only_the_users_own_unchanged_file(run, s
     with nullcontext() if loads else pytest.raises(ValueError, match="--trust"):
         fa_torch.load(copy)
     assert Path("ran").exists() == loads
+
+
+def test_two_projects_keep_their_own_modules_of_the_same_names(stranger):
+    for project in ("a", "b"):
+        Path(project).mkdir()
+        Path(project, "sent.py").write_text("from sent_name import NAME\ndef name(): return NAME")
+        Path(project, "sent_name.py").write_text(f"NAME = {project!r}")
+    assert [find(f"{Path(project).absolute()}/sent:name", "key")() for project in "aba"] == ["a", "b", "a"]
 
 
 def test_a_project_that_has_moved_still_holds_the_same_study(stranger):
