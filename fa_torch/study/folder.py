@@ -119,7 +119,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 def _moved_modules(before: dict[str, Any], study: Study[Any], fingerprint: str) -> dict[str, str]:
     """The earlier import path of each of the user's modules that has moved since."""
-    earlier, moved = {path for path in _strings(before) if os.path.isabs(path)}, {}
+    earlier, moved = {path for path in _strings(before) if os.path.isabs(path)}, dict[str, str]()
     for now in {code.name for code in named_code(study) if os.path.isabs(code.name)} - earlier:
         for path in earlier:
             folder, module, name = split_path(path)

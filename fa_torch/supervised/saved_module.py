@@ -108,8 +108,9 @@ def check_module(folder: Path, module: nn.Module, model: ModelConfig) -> None:
     with suppress(Exception):  # It gave these outputs once, so an error is a change too.
         if not probes or _agree(_outputs(module, probes["inputs"]), probes["outputs"]):
             return
-    copy = f" The source as it was trained is in {folder / SOURCES}." if (folder / SOURCES).exists() else ""
+    copy = f" Moved out of its project, the run uses the source as it was trained, in model/{SOURCES}."
     raise UserError(
         f"{model.factory} now computes something else than when {folder.parent} was trained. "
-        f"Undo the change to it or to what it imports, or train again into a new folder.{copy}"
+        f"Undo the change to it or to what it imports, or train again into a new folder."
+        f"{copy if (folder / SOURCES).exists() else ''}"
     )
