@@ -83,7 +83,19 @@ class ValidationConfig(Section):
     )
     test: str | None = key(None, "A table of fixed test rows.", refers="file")
     group: Name | None = key(None, "Rows that share this column's value stay together. It is not an input.")
-    time: Name | None = key(None, "Validate and test only on rows later in this column than those trained on.")
+    time: Name | None = key(
+        None,
+        "Validate and test only on rows later in this column than those trained on. With `group`, only on later "
+        "rows of groups that were not trained on.",
+    )
+    copies: Literal["together", "split"] = key(
+        "together", "Whether rows that repeat more often than chance explains stay on one side of every split."
+    )
+    test_overlap: Literal["omit", "score"] = key(
+        "omit",
+        "What to do with rows of `test` that share a group with training rows, copy them, or are not later than them.",
+        when={"test": "set"},
+    )
 
 
 class SupervisedConfig(TaskConfig):
@@ -162,7 +174,5 @@ class SupervisedConfig(TaskConfig):
             raise UserError(
                 "validation.folds: loo would train on later rows than validation.time allows. Give a count."
             )
-        if validation.time is not None and validation.group is not None:
-            raise UserError("validation.time and validation.group each decide the splits. Keep one of them.")
         if self.threshold == "auto" and validation.folds is None:
             raise UserError("threshold: auto needs out-of-fold predictions. Set validation.folds, or give a number.")

@@ -1,4 +1,4 @@
-"""Divide rows at random but evenly by class, by whole groups, or in time order."""
+"""Divide rows at random but evenly by class, by whole groups, in time order, or by groups and time together."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +18,7 @@ class Strata:
     labels: Array | None = None  # Each part gets its share of each class.
     groups: Array | None = None  # Rows of one group stay together.
     times: Array | None = None  # Later parts hold later rows, and rows of one time stay together.
+    omitted: Array | None = None  # Flags the rows that no split may train or score on, such as those without a time.
 
     def _line_up(self, rows: Array, rng: np.random.Generator, large_first: bool) -> tuple[Array, Array, Array]:
         """Put the units (rows, groups or times) in line, class by class.
@@ -62,6 +63,39 @@ class Strata:
         flags: Array = held[places]
         return flags
 
+    def scored_periods(self, rows: Array, period: Array, seed: int, key: str) -> Array:
+        """For each row, the one period in which its group is scored. A model scored there never sees the group.
+
+        The chance of a period is the share of the group's rows that lie in it, so a group within one period
+        loses no rows, and groups that last throughout are shared out evenly.
+        """
+        if self.groups is None or self.times is None:
+            return period
+        group = np.unique(self.groups[rows], return_inverse=True)[1]
+        remaining = np.bincount(group)
+        order, chosen = generator(seed, "periods").permutation(len(remaining)), np.full(len(remaining), -1)
+        for now in range(int(period.max()) + 1):
+            counts = np.bincount(group[period == now], minlength=len(remaining))
+            free = order[(chosen[order] < 0) & (counts[order] > 0)]
+            if not len(free):
+                raise UserError(
+                    f"{key}: {len(remaining):,} groups are too few to score each later period on groups of its own. "
+                    "Use fewer folds, or remove validation.group to score the future of known groups."
+                )
+            chance = counts[free] / remaining[free]
+            taken = (np.diff(np.floor(np.cumsum(chance) + 0.5), prepend=0) > 0) | (chance == 1)
+            taken[chance.argmin()] &= chance.min() == 1 or not taken.all()  # Leave one for later periods.
+            chosen[free[taken] if taken.any() else free[chance.argmax()]] = now
+            remaining -= counts
+        scored: Array = chosen[group]
+        return scored
+
+    def divide(self, rows: Array, fraction: float, seed: int, purpose: str, key: str) -> tuple[Array, Array]:
+        """The rows to train on, and those held out. With both groups and times, some are neither."""
+        held = self.hold_out(rows, fraction, seed, purpose, key)
+        of_held_group = self.scored_periods(rows, held.astype(np.int64), seed, key) == 1
+        return rows[~held & ~of_held_group], rows[held & of_held_group]
+
     def deal(self, rows: Array, n_parts: int | None, seed: int, key: str = "validation.folds") -> Array:
         """Each row's part, from 0. None gives each row, or each group, a part of its own."""
         if n_parts is None and self.groups is None:
@@ -81,15 +115,25 @@ class Strata:
             parts = np.searchsorted(cuts, index, "right")
         elif self.groups is None:
             parts = index % n_parts
-        else:  # Each round gives its largest group to the part with the fewest rows so far.
-            parts, filled = np.empty_like(index), np.zeros(n_parts)
-            for start in range(0, len(sizes), n_parts):
-                turn = index[start : start + n_parts]
-                turn = turn[np.argsort(-sizes[turn], kind="stable")]
-                parts[turn] = np.argsort(filled, kind="stable")[: len(turn)]
-                filled[parts[turn]] += sizes[turn]
+        else:
+            parts = _balance(sizes, n_parts)
         dealt: Array = parts[places]
         return dealt
+
+
+def _balance(sizes: Array, n_parts: int) -> Array:
+    """Each group's part. Groups are dealt in rounds, the largest of a round to the part with the fewest rows."""
+    parts, filled, start = np.empty(len(sizes), dtype=np.int64), np.zeros(n_parts), 0
+    run_ends = np.append(np.flatnonzero(np.diff(sizes)) + 1, len(sizes))
+    while start < len(sizes):
+        turn = start + np.argsort(-sizes[start : start + n_parts], kind="stable")
+        emptiest = np.argsort(filled, kind="stable")[: len(turn)]
+        # Rounds of groups of one size all go the same way.
+        rounds = max(1, (run_ends[np.searchsorted(run_ends, start, "right")] - start) // n_parts)
+        parts[turn + n_parts * np.arange(rounds)[:, None]] = emptiest
+        filled[emptiest] += rounds * sizes[turn]
+        start += rounds * n_parts
+    return parts
 
 
 TEST = -1  # The part of the test rows.
@@ -100,37 +144,54 @@ EVERY_ROW = -2
 
 @dataclass(frozen=True)
 class Splits:
+    """Rows that every fold treats alike make a part. Part p is the rows that fold p validates on, or period p.
+
+    Further parts hold the rows of groups that are scored in another period, and the rows that only the fit to
+    every row uses.
+    """
+
     part: Array  # (N,) each row's part.
     n_folds: int
-    ordered: bool  # Fold f trains on parts 0 ... f and validates on part f + 1, not on part f against the rest.
+    ordered: bool  # Fold f trains on periods 0 ... f and validates on part f + 1, not on part f against the rest.
+    period: Array  # Of each part. -1 for the last two, which are the omitted rows and the test rows.
+    scored_in: Array  # For each part, the period in which its groups are scored.
 
     @classmethod
     def make(cls, strata: Strata, folds: int | str | None, test_fraction: float, seed: int) -> "Splits":
-        rows, part = np.arange(strata.n_rows), np.full(strata.n_rows, TEST)
+        rows = np.arange(strata.n_rows) if strata.omitted is None else np.flatnonzero(~strata.omitted)
+        test, ordered = rows[:0], strata.times is not None and folds is not None
         if test_fraction > 0:
-            rows = rows[~strata.hold_out(rows, test_fraction, seed, "test", "validation.test_fraction")]
-        ordered = strata.times is not None
+            rows, test = strata.divide(rows, test_fraction, seed, "test", "validation.test_fraction")
         if folds is None:
-            part[rows] = 0
-            return cls(part, 0, False)
-        if len(rows) < 2:
+            period = scored_in = np.zeros(len(rows), dtype=np.int64)
+        elif len(rows) < 2:
             raise UserError(f"validation.folds: {folds} needs at least 2 rows, and there is {len(rows)}.")
-        part[rows] = strata.deal(rows, None if isinstance(folds, str) else folds + ordered, seed)
-        return cls(part, int(part.max()) + 1 - ordered, ordered)
+        else:
+            period = strata.deal(rows, None if isinstance(folds, str) else folds + ordered, seed)
+            scored_in = strata.scored_periods(rows, period, seed, "validation.folds")
+        count, elsewhere = int(period.max()) + 1, period != scored_in
+        pairs, places = np.unique(period[elsewhere] * count + scored_in[elsewhere], return_inverse=True)
+        part = np.full(strata.n_rows, count + len(pairs))
+        part[rows], part[test] = period, TEST
+        part[rows[elsewhere]] = count + places
+        periods, scored = (np.concatenate([np.arange(count), more, [-1, -1]]) for more in np.divmod(pairs, count))
+        return cls(part, 0 if folds is None else count - ordered, ordered, periods, scored)
 
     @cached_property
     def longest(self) -> int:
-        """The most rows that any part has, the test apart."""
-        return int(np.bincount(self.part + 1)[1:].max())
+        """The most rows that any part has, the test and the omitted rows apart."""
+        return int(np.bincount(self.part + 1)[1 : len(self.period) - 1].max())
 
     def valid_part(self, fold: int) -> int:
         return fold + self.ordered
 
     def trains_on(self, fold: int, part: Array) -> Array:
         """Whether a fold is fitted to each of these parts."""
-        if fold < 0:
-            return part >= (0 if fold == NON_TEST else TEST)
-        flags: Array = (part != TEST) & ((part <= fold) if self.ordered else (part != fold))
+        allowed = (self.period >= 0) | (fold == EVERY_ROW)
+        if fold >= 0:
+            allowed &= self.scored_in != self.valid_part(fold)
+            allowed &= (self.period <= fold) | (not self.ordered)
+        flags: Array = allowed[part]
         return flags
 
     def train(self, fold: int) -> Array:

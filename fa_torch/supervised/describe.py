@@ -1,7 +1,9 @@
-"""Tell the user what was done with each column."""
+"""Tell the user what was done with each column, and how the rows were split."""
 
 import numpy as np
 
+from fa_torch.data.copies import count_copies
+from fa_torch.data.missing_codes import find_missing_codes
 from fa_torch.data.splits import NON_TEST
 from fa_torch.supervised.problem import Job
 
@@ -12,25 +14,66 @@ def _listed(names: list[str], most: int = _MOST_NAMES) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def describe_splits(job: Job) -> list[str]:
+    """Which question the scores answer, and which rows they leave out."""
+    problem, validation, lines = job.problem, job.config.validation, []
+    group, time = validation.group, validation.time
+    if group and time:
+        lines.append(
+            f"These scores are for a new {group} at a later {time}: every split trains on earlier rows, and scores "
+            f"on later rows with other values of {group}."
+        )
+    elif group:
+        lines.append(f"These scores are for a new {group}: rows with the same one stay together in every split.")
+    elif time:
+        lines.append(f"These scores are for a later {time}: every split trains on earlier rows, and scores on later.")
+    omitted = 0 if problem.strata.omitted is None else int(problem.strata.omitted.sum())
+    undated = 0 if problem.data.times is None else int(np.isnan(problem.data.times).sum())
+    if undated:
+        lines.append(f"{undated:,} rows have no {time}, so only the final fit uses them.")
+    if problem.copies is not None:
+        handling = f"Only the final fit uses {omitted - undated:,} of them, so that no" if omitted > undated else "No"
+        lines.append(
+            f"{count_copies(problem.copies):,} rows are copies of others, more than chance explains. "
+            f"{handling} split has a row on one side and its copy on the other."
+        )
+    if (test_file := problem.test_file) and (count := len(test_file.whole) - len(test_file.scored)):
+        lines.append(
+            f"The test leaves out {count:,} of its {len(test_file.whole):,} rows, because {test_file.overlap}."
+        )
+    return lines
+
+
+def describe_missing_codes(job: Job) -> list[str]:
+    data = job.problem.data
+    if job.config.data.name != "table":
+        return []
+    inputs = zip((spec for spec in data.inputs.specs if spec.kind != "category"), data.inputs.numbers.T, strict=True)
+    targets = () if data.classes else zip(data.targets, data.y.T, strict=True)
+    found = find_missing_codes({spec.name: values for spec, values in (*targets, *inputs) if spec.kind == "number"})
+    return [
+        f"{code} looks like a code for missing in {_listed(names, 5)}, but was taken as a number. "
+        f"If it is one, these scores are wrong: add it to data.missing."
+        for code, names in found.items()
+    ]
+
+
 def describe_data(job: Job) -> list[str]:
     problem, config = job.problem, job.config
     data, inputs = problem.data, problem.data.inputs
-    n_test = len(problem.fixed_test or problem.splits.test)
+    test_file = problem.test_file and problem.test_file.scored
+    n_test = len(test_file or problem.splits.test)
     target = ", ".join(spec.name for spec in data.targets)
     if data.classes:
         counts = np.bincount(data.y[:, 0].astype(int))
         target += f" ({_listed([f'{name}: {count:,}' for name, count in zip(data.classes, counts, strict=True)], 12)})"
         target += f"; the positive class is {data.classes[1]}" if len(data.classes) == 2 else ""
-    held = f", {n_test:,} {'more' if problem.fixed_test else 'of them'} set aside for the test" if n_test else ""
+    held = f", {n_test:,} {'more' if test_file else 'of them'} set aside for the test" if n_test else ""
     notes = [
         f"{len(data):,} rows{held}. Target: {target}.",
         *data.notes,
-        *(problem.fixed_test.notes if problem.fixed_test else ()),
+        *(test_file.notes if test_file else ()),
     ]
-    if config.validation.group:
-        notes.append(f"Rows with the same {config.validation.group} stay together in every split.")
-    if config.validation.time:
-        notes.append(f"Every split trains on earlier {config.validation.time} and scores on later.")
     if config.data.name != "table":
         return notes
     gaps = dict(zip(inputs.number_names, problem.missing_counts.tolist(), strict=True))

@@ -11,13 +11,15 @@ from fa_torch.arrays import Array
 from fa_torch.config.supervised import SupervisedConfig
 from fa_torch.data import builtin, dataset
 from fa_torch.data.columns import Columns
+from fa_torch.data.copies import find_copies
 from fa_torch.data.dataset import Dataset
 from fa_torch.data.encoding import Encoder, Levels, batches, fit_levels, gather, input_names
-from fa_torch.data.splits import NON_TEST, Splits, Strata
-from fa_torch.data.tables import read_for_prediction, read_table
+from fa_torch.data.splits import NON_TEST, Splits
+from fa_torch.data.tables import read_table
 from fa_torch.errors import UserError, suggest
 from fa_torch.features.polynomial import Term, all_terms, factors, has_all_factors, parse_terms
 from fa_torch.models.networks import expand
+from fa_torch.supervised.held_out import read_test_file, read_times, strata_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,9 +51,10 @@ def read_data(config: SupervisedConfig, frame: "pd.DataFrame | None") -> Dataset
     table = read_table(data.path if frame is None else frame, data)
     targets = [data.target] if isinstance(data.target, str) else data.target or []
     classify = config.task == "classification"
-    return dataset.from_table(
-        table, targets, classify, positive=data.positive, group=validation.group, time=validation.time
-    )
+    found = dataset.from_table(table, targets, classify, positive=data.positive, group=validation.group)
+    if validation.time is None:
+        return found
+    return replace(found, times=read_times(table, validation.time, found.rows))
 
 
 @dataclass(frozen=True)
@@ -81,21 +84,20 @@ class Features:
 
 
 class Problem:
-    def __init__(self, data: Dataset, config: SupervisedConfig, several_settings: bool) -> None:
+    def __init__(
+        self, data: Dataset, config: SupervisedConfig, several_settings: bool, copies: Array | None = None
+    ) -> None:
+        """copies: each row's set of copies, which a study finds once for all its settings."""
         validation = config.validation
         self.data, self.seed = data, config.seed
-        self.strata = Strata(len(data), data.y[:, 0] if data.classes else None, data.groups, data.times)
+        if copies is None and config.fit.patience is not None and validation.copies == "together":
+            copies = find_copies(data, validation.time)
+        self.copies, self.strata = copies, strata_of(data, copies, validation.folds)
         fraction = validation.test_fraction
         if fraction is None:
             fraction = 0.2 if several_settings and len(data) >= 100 and validation.test is None else 0.0
         self.splits = Splits.make(self.strata, validation.folds, fraction, config.seed)
-        self.fixed_test = self.test_overlap = None
-        if validation.test is not None:
-            table = read_for_prediction(validation.test, data.inputs.specs, config.data)
-            self.fixed_test = dataset.like(data, table)
-            self.test_overlap = dataset.overlap(data, table, validation.group, validation.time)
-            if validation.test == config.data.path:
-                self.test_overlap = "they are the training rows"
+        self.test_file = None if validation.test is None else read_test_file(data, config)
         # Sums of squares are taken about this, so that a target far from zero loses no digits.
         self.y_centre = np.median(data.y[self.splits.train(NON_TEST)[:1001]], axis=0)
         self._levels: dict[tuple[int, int, int], tuple[Levels, ...]] = {}
@@ -115,7 +117,11 @@ class Problem:
         return sum(counts, np.zeros(numbers.shape[1], dtype=np.int64))
 
     def test_rows(self) -> Dataset | None:
-        return self.data.take(self.splits.test) if len(self.splits.test) else self.fixed_test
+        """With the groups and copies that make them less than independent."""
+        if self.test_file is not None:
+            return self.test_file.scored
+        rows = self.splits.test
+        return replace(self.data, groups=self.strata.groups).take(rows) if len(rows) else None
 
     def levels(self, config: SupervisedConfig, fold: int) -> tuple[Levels, ...]:
         if not self.data.inputs.levels:

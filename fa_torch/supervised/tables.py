@@ -53,13 +53,13 @@ def _target_scaling(job: Job, train: Array) -> tuple[Array, Array]:
 def fold_table(job: Job) -> FoldTable:
     problem, fit = job.problem, job.config.fit
     train = problem.splits.train(job.fold)
-    watched = np.zeros(len(train), dtype=bool)
+    fitted, watched = train, train[:0]
     if fit.patience is not None:
-        watched = problem.strata.hold_out(
+        fitted, watched = problem.strata.divide(
             train, fit.patience_fraction, problem.seed, "patience", "fit.patience_fraction"
         )
     features = problem.features(job.config, job.fold)
-    rows = train[~watched], train[watched], problem.splits.valid(job.fold)
+    rows = fitted, watched, problem.splits.valid(job.fold)
     return FoldTable(features, rows, *_term_scaling(job, features, train), *_target_scaling(job, train))
 
 

@@ -1,13 +1,16 @@
 """A supervised study: settings x seeds x folds, each member fitted exactly or by gradient descent."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+from xxhash import xxh3_128_hexdigest
 
 from fa_torch.arrays import Array, State
-from fa_torch.config.study import Study, check_members
+from fa_torch.config.study import Study, check_members, read_study
 from fa_torch.config.supervised import SupervisedConfig
+from fa_torch.data.copies import connect, find_copies
 from fa_torch.data.splits import NON_TEST
 from fa_torch.devices import require_memory
 from fa_torch.errors import UserError
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
 
 
 _THRESHOLD_FOLDS = 10  # More folds than this share their thresholds.
+_EARLIER_VALIDATION = {"copies": "split", "test_overlap": "score"}  # How runs without these keys were split.
 
 
 def method_for(jobs: list[Job]) -> "ExactMethod | GradientMethod":
@@ -47,11 +51,8 @@ class SupervisedTask(Task[SupervisedConfig]):
     def __init__(self, study: Study[SupervisedConfig], frame: "pd.DataFrame | None") -> None:
         super().__init__(study)
         self.classify = self.config.task == "classification"
-        self._problems: dict[str, Problem] = {}
-        several = len(self.settings) > 1 or paths.wants_path(self.config)
-        for setting in self.settings:
-            if (source := self._source(setting.config)) not in self._problems:
-                self._problems[source] = Problem(read_data(setting.config, frame), setting.config, several)
+        self._frame = frame
+        self._problems = self._read_problems()
         self.settings = [new for old in self.settings for new in paths.expand(old, self._problem(old.config))]
         self._enlist()
         groups = {exact: [j for j in self.jobs if (j.config.fit.method == "exact") == exact] for exact in (True, False)}
@@ -65,12 +66,39 @@ class SupervisedTask(Task[SupervisedConfig]):
         count = len(self.jobs[0].problem.data.classes)
         if count > 2 and any(setting.config.threshold != 0.5 for setting in self.settings):
             raise UserError(f"threshold needs two classes, and there are {count}. Remove it.")
-        self.fingerprint = "".join(data.fingerprint() for p in problems for data in (p.data, p.fixed_test) if data)
+        tables = [data for p in problems for data in (p.data, p.test_file and p.test_file.whole) if data]
+        self.fingerprint = "".join(data.fingerprint() for data in tables)
+        self.fingerprint += "".join(xxh3_128_hexdigest(p.copies.data) for p in problems if p.copies is not None)
         self.fingerprint += "".join(sorted({source_hash(s.config.model.factory) for s in self.settings}))
         self.notes = describe_data(self.jobs[0])
         self.shares_batches = all(method.shares_batches for method in self._methods.values())
         self.thresholds = [0.5 if s.config.threshold == "auto" else s.config.threshold for s in self.settings]
         self.outcomes: dict[int, tuple[State, int]] = {}  # For each member, its stack's outcome and its row in that.
+
+    def _read_problems(self) -> dict[str, Problem]:
+        """Settings share their splits, so rows that are copies under one setting's columns are so for all."""
+        several, validation = len(self.settings) > 1 or paths.wants_path(self.config), self.config.validation
+        configs = {self._source(setting.config): setting.config for setting in self.settings}
+        tables = {source: read_data(config, self._frame) for source, config in configs.items()}
+        copies: dict[bytes, Array] = {}
+        for data in tables.values() if validation.copies == "together" else ():
+            if (found := find_copies(data, validation.time)) is not None:
+                rows = data.rows.tobytes()
+                copies[rows] = connect(copies[rows], found) if rows in copies else found
+        return {
+            source: Problem(data, configs[source], several, copies.get(data.rows.tobytes()) if copies else None)
+            for source, data in tables.items()
+        }
+
+    def as_started(self, keys: Container[str]) -> "SupervisedTask":
+        """The task that continues a run which recorded these keys. One from before a key existed goes on as it was."""
+        earlier = {name: value for name, value in _EARLIER_VALIDATION.items() if f"validation.{name}" not in keys}
+        if self.config.validation.test is None:
+            earlier.pop("test_overlap", None)
+        if not earlier:
+            return self
+        study = read_study(self.study.resolved, [f"validation.{name}={value}" for name, value in earlier.items()])
+        return SupervisedTask(replace(study, name=self.study.name), self._frame)
 
     @staticmethod
     def _source(config: SupervisedConfig) -> str:
@@ -84,7 +112,7 @@ class SupervisedTask(Task[SupervisedConfig]):
         self.members, self.jobs = [], list[Job]()
         for index, setting in enumerate(self.settings):
             config, problem = setting.config, self._problem(setting.config)
-            n_folds = 0 if has_closed_form(config) else problem.splits.n_folds
+            n_folds = 0 if has_closed_form(config) and problem.strata.groups is None else problem.splits.n_folds
             seeds = self.seeds[:1] if config.fit.method == "exact" else self.seeds
             check_members(len(self.members) + len(seeds) * n_folds)
             for seed in seeds:

@@ -83,8 +83,11 @@ def guesses(problem: Problem, parts: Array | None, count: int) -> Array:
     sums = np.column_stack([np.bincount(splits.part[rows], column) for column in columns])
     if parts is None:
         seen = np.tile(sums.sum(axis=0), (count, 1))
+    elif splits.ordered:
+        trained = [sums[splits.trains_on(fold, np.arange(len(sums)))].sum(axis=0) for fold in range(splits.n_folds)]
+        seen = np.array(trained)[parts - 1]
     else:
-        seen = ((np.cumsum(sums, axis=0) if splits.ordered else sums.sum(axis=0)) - sums)[parts]
+        seen = (sums.sum(axis=0) - sums)[parts]
     means: Array = seen[:, 1:] / seen[:, :1]
     if not data.classes:
         return means

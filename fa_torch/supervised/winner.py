@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fa_torch.arrays import Array, State
+from fa_torch.data.copies import count_copies
 from fa_torch.data.splits import EVERY_ROW, NON_TEST
 from fa_torch.data.tables import write_csv
 from fa_torch.errors import UserError
@@ -13,6 +14,7 @@ from fa_torch.solvers.fits import FAILURES
 from fa_torch.study.task import Conclusion, Findings
 from fa_torch.supervised import figures, lessons, verdict
 from fa_torch.supervised.coefficients import coefficients, equations, refined, write_coefficients
+from fa_torch.supervised.describe import describe_missing_codes, describe_splits
 from fa_torch.supervised.exact import ExactMethod
 from fa_torch.supervised.metrics import decide
 from fa_torch.supervised.predictor import Predictor
@@ -30,7 +32,7 @@ def _refit(task: "SupervisedTask", findings: Findings, places: Array) -> tuple[P
     method, fitted = task.method(job), {}
     if job.fold == NON_TEST and len(usable):
         fitted[NON_TEST] = task.outcomes[usable[0]]
-    folds = [NON_TEST, EVERY_ROW] if len(job.problem.splits.test) else [NON_TEST]
+    folds = [NON_TEST, EVERY_ROW] if len(job.problem.splits.train(NON_TEST)) < len(job.problem.data) else [NON_TEST]
     if todo := [job._replace(fold=fold) for fold in folds if fold not in fitted]:
         # A user's module is built for one width, which the test rows' categories may change.
         groups = [[one] for one in todo] if job.config.model.name == "custom" else [todo]
@@ -48,10 +50,11 @@ def _refit(task: "SupervisedTask", findings: Findings, places: Array) -> tuple[P
 
 
 def _out_of_fold(task: "SupervisedTask", findings: Findings, places: Array) -> tuple[Array, Array, Array]:
-    """The first seed's validated rows, the fold of each, and its outputs."""
+    """The validated rows of the first seed with the fewest diverged folds, the fold of each, and its outputs."""
     seeds = np.array([task.members[place].seed for place in places])
-    spoilt = np.isin(seeds, seeds[findings.scores.diverged[places]])
-    places = places[seeds == seeds[spoilt.argmin()]]
+    diverged = findings.scores.diverged[places]
+    seed = min(np.unique(seeds), key=lambda seed: diverged[seeds == seed].sum())
+    places = places[(seeds == seed) & ~diverged]
     jobs = [task.jobs[place] for place in places]
     method = task.method(jobs[0])
     kept = all({"valid_outputs", "left_out"} & task.outcomes[place][0].keys() for place in places)
@@ -125,6 +128,8 @@ def conclude(task: "SupervisedTask", findings: Findings) -> Conclusion:
         scored, parts = Scored(problem.data.y[rows], outputs, "out-of-fold rows"), problem.splits.part[rows]
         estimates = {name.removeprefix("valid_"): value for name, value in found.items() if name.startswith("valid_")}
         where = f"In cross-validation on {len(rows):,} rows"
+        if lost := int(findings.scores.diverged[places].sum()):
+            where += f", without {lost:,} of {len(places):,} members that diverged"
         where += " (which also chose it, and so flatter it a little)" if len(task.settings) > 1 else ""
         conclusion.exhibits += lessons.row_by_row(job, rows, outputs)
     if test is not None:
@@ -135,8 +140,8 @@ def conclude(task: "SupervisedTask", findings: Findings) -> Conclusion:
             conclusion.metrics |= dict(
                 zip((f"test_{name}{end}" for end in ("", "_low", "_high")), estimate, strict=True)
             )
-        if problem.test_overlap:
-            where = f"On {len(test):,} test rows, which flatter it because {problem.test_overlap}"
+        if problem.test_file and problem.test_file.flaw:
+            where = f"On {len(test):,} test rows, which flatter it because {problem.test_file.flaw}"
         if task.classify and np.ptp(test.y) == 0:
             where += ", all of one class"
     if scored is None:
@@ -144,8 +149,12 @@ def conclude(task: "SupervisedTask", findings: Findings) -> Conclusion:
     else:
         summary["baseline"] = verdict.scores(scored.y, verdict.guesses(problem, parts, len(scored.y)), problem, 0.5)
         headline += verdict.in_words(problem, where, estimates, summary["baseline"], lead)
+        headline += describe_splits(job)
         conclusion.exhibits += figures.quality(scored, final, decide(scored.outputs, final.threshold), "recall" in lead)
 
+    if problem.copies is not None:
+        summary["copies"] = count_copies(problem.copies)
+    headline += describe_missing_codes(job)
     if task.classify:
         summary["classes"] = final.class_names
     if len(final.class_names) == 2:

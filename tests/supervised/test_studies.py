@@ -61,7 +61,8 @@ def test_the_test_rows_values_change_neither_selection_nor_validation(train, hou
     first = train(frame=houses, **config)
     test = ~np.isin(np.arange(len(houses)) + 1, out_of_fold(first).row)
     assert test.sum() == first.summary["test_rows"] == 41
-    houses.loc[test, ["area", "age", "town", "price"]] = 1e6, np.nan, "Aaa", -5.0
+    houses.loc[test, ["age", "town", "price"]] = np.nan, "Aaa", -5.0
+    houses.loc[test, "area"] = 1e6 + np.arange(41)  # Equal rows would be copies, which move the splits.
     second = train(frame=houses, **config)
     pd.testing.assert_frame_equal(first.members, second.members, check_exact=True)
     assert first.summary["best"]["setting"] == second.summary["best"]["setting"]

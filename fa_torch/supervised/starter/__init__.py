@@ -1,0 +1,5 @@
+"""`init`: judge the columns of a new table, and write a config for it."""
+
+from fa_torch.supervised.starter.config import starter
+
+__all__ = ["starter"]

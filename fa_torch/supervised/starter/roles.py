@@ -1,0 +1,165 @@
+"""Judge what each column of a new table is for: an input, a code, the group, the time, or nothing."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fa_torch.arrays import Array
+from fa_torch.data.tables import Table
+from fa_torch.errors import UserError
+from fa_torch.supervised.starter.columns import Column, named_as_id, words
+from fa_torch.supervised.starter.entities import find_entities, is_code, is_nested
+from fa_torch.supervised.starter.giveaways import correlation, find_giveaways, restates
+from fa_torch.supervised.starter.likeness import one_row_each, scores
+
+_LABEL_WORDS = {"class", "label", "type", "species", "category", "digit", "cluster", "variety", "kind", "group"}
+_QUANTITIES = {"x", "t", "time", "year", "month", "week", "day", "hour", "minute", "second", "step", "age", "dose"}
+
+
+@dataclass
+class Roles:
+    classify: bool
+    dropped: dict[str, str] = field(default_factory=dict)  # Each with the reason.
+    codes: list[str] = field(default_factory=list)  # Inputs that must be declared as categories.
+    group: str | None = None
+    group_reason: str = ""
+    time: str | None = None
+    hints: list[str] = field(default_factory=list)
+
+
+def _holds_classes(target: Column) -> bool:
+    coded = target.kind == "number" and target.is_whole and target.n_distinct <= len(target.values) / 4
+    most = 50 if _LABEL_WORDS & set(words(target.name)) else 3
+    return target.kind == "category" or target.n_distinct <= 2 or (coded and target.n_distinct <= most)
+
+
+def _reason_to_drop(column: Column, unnamed: bool) -> str | None:
+    """Why a column can teach nothing, whatever the target."""
+    filled, distinct = column.filled, column.n_distinct
+    if distinct == 0 or (distinct == 1 and (column.kind != "category" or len(filled) == len(column.values))):
+        return "empty" if distinct == 0 else "the same in every row"
+    mostly_unique = distinct > len(filled) / 2 and column.sizes[column.sizes >= 5].sum() < len(filled) / 4
+    if column.kind == "category" and distinct > 15 and mostly_unique:
+        return "free text" if sum(" " in level for level in column.levels) > distinct / 2 else "an ID, or nearly one"
+    if not column.is_whole:
+        return None
+    if named_as_id(column.name) and distinct > 10 and mostly_unique:
+        return "an ID"
+    if distinct < len(filled):
+        return None
+    is_quantity = column.kind != "number" or _QUANTITIES & {word.removesuffix("s") for word in words(column.name)}
+    counts_rows = distinct > 20 and filled[0] in (0, 1) and (np.diff(filled) == 1).all()
+    is_serial = distinct > 200 and np.ptp(filled) == distinct - 1  # In any order, and from any start.
+    return "an ID" if unnamed or named_as_id(column.name) or (not is_quantity and (counts_rows or is_serial)) else None
+
+
+def _time_column(columns: list[Column], group: Column | None) -> Column | None:
+    """The fullest date, preferring one that changes within a group, as a visit's does and a birthday does not."""
+    dates = [
+        column
+        for column in columns
+        if column.kind == "date" and column.n_distinct >= 12 and len(column.filled) >= len(column.values) / 2
+    ]
+    return max(
+        dates,
+        key=lambda date: (
+            not {"birth", "dob", "born", "birthday", "birthdate"} & set(words(date.name)),
+            group is None or not is_nested(group, date),
+            round(len(date.filled) / len(date.values), 1),
+        ),
+        default=None,
+    )
+
+
+def _units(group: Column | None, columns: list[Column]) -> Array:
+    """Equal for the rows of one group, or else for rows that agree in these columns."""
+    if group is not None:
+        return np.where(group.codes < 0, group.n_distinct + np.arange(len(group.codes)), group.codes)
+    if not any(column.kind == "number" and not column.is_whole for column in columns):
+        return np.arange(len(columns[0].codes))  # Rows of a few categories agree by nature.
+    weights = np.random.default_rng(0).integers(2**62, size=len(columns))
+    hashes = sum(column.codes * weight for column, weight in zip(columns, weights, strict=True))
+    return np.unique(hashes, return_inverse=True)[1]
+
+
+def _choose_group(roles: Roles, table: Table, columns: list[Column], targets: list[Column]) -> Column | None:
+    """A column that is dropped may still be the group. One declared as a category is meant as an input."""
+    candidates = [column for column in columns if column.name not in table.options.types]
+    informative = [column for column in columns if column.name not in roles.dropped]
+    entities = find_entities(candidates, targets, one_row_each(_units(None, [*targets, *informative])))
+    if not entities or not {column.name for column in informative} - {entities[0].column.name}:
+        return None
+    group, roles.group_reason, _ = entities[0]
+    roles.group = group.name
+    for other in (entity.column for entity in entities[1:]):
+        if is_nested(other, group):
+            roles.dropped.setdefault(other.name, f"an ID within {group.name}")
+        elif not is_nested(group, other) and other.name not in roles.dropped:
+            roles.hints.append(f"{other.name} cuts across {group.name}, so the scores are for its known values.")
+    return group
+
+
+def _drop_giveaways(roles: Roles, columns: list[Column], targets: list[Column], units: Array) -> None:
+    if roles.classify:
+        roles.dropped |= find_giveaways(columns, targets[0], units)
+        return
+    for column in columns:
+        if copied := [target for target in targets if restates(column, target, len(columns))]:
+            roles.dropped[column.name] = f"a copy of {copied[0].name}"
+        elif column.kind == "number":
+            rank, name = max((correlation(column.ranks, target.ranks), target.name) for target in targets)
+            if rank > 0.97:
+                roles.hints.append(
+                    f"{column.name} follows {name} closely (r = {rank:.3f}). Drop it if it is not known in advance."
+                )
+
+
+def read_columns(table: Table, targets: list[str]) -> tuple[list[Column], list[Column]]:
+    """The targets, and the other columns, with those under `drop` if they can be read."""
+    table.require(targets, "--target")
+    columns = [Column.read(table, name) for name in table.inputs(targets)]
+    for name in table.options.drop:
+        with suppress(UserError):
+            columns += [] if name in targets else [Column.read(table, name)]
+    return [Column.read(table, name) for name in targets], columns
+
+
+def judge(table: Table, targets: list[Column], columns: list[Column], task: str | None) -> Roles:
+    labelled = ~np.any([np.isnan(target.values) for target in targets], axis=0)
+    if labelled.any() and not labelled.all():
+        targets, columns = ([column.take(labelled) for column in own] for own in (targets, columns))
+    first, single = targets[0], len(targets) == 1
+    roles = Roles(task == "classification" if task else single and _holds_classes(first))
+    if not labelled.any():
+        return roles
+    if roles.classify:
+        targets = [Column(first.name, "category", first.values)]
+    elif single and first.n_distinct <= 20:
+        roles.hints.append(
+            f"{first.name} has {first.n_distinct} values. If they are labels, run init with task=classification."
+        )
+    roles.dropped = dict.fromkeys(table.options.drop, "as asked")
+    for column in columns:
+        if reason := _reason_to_drop(column, column.name in table.unnamed):
+            roles.dropped.setdefault(column.name, reason)
+
+    group = _choose_group(roles, table, columns, targets)
+    kept = [column for column in columns if column.name not in roles.dropped and column is not group]
+    units = _units(group, [*targets, *kept])
+    _drop_giveaways(roles, kept, targets, units)
+    inputs = [column.name for column in kept or columns if column.name not in table.options.drop]
+    if inputs and all(name in roles.dropped for name in inputs):  # Something must be left to learn from.
+        roles.hints.append(
+            f"{inputs[0]} would be dropped ({roles.dropped.pop(inputs[0])}), but no other input is left."
+        )
+
+    kept = [column for column in kept if column.name not in roles.dropped]
+    if time := _time_column(kept, group):
+        roles.time = time.name
+        units = time.codes if group is None else units
+    target = scores(targets)
+    for column in columns:
+        if column is not group and column.name not in {*roles.dropped, *table.options.types}:
+            roles.codes += [column.name] if column.must_declare or is_code(column, target, units) else []
+    return roles

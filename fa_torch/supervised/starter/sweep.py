@@ -1,0 +1,64 @@
+"""A sweep of linear, polynomial and network models, sized to the table."""
+
+from math import comb
+from typing import Any
+
+import numpy as np
+
+from fa_torch.data.dataset import Dataset
+from fa_torch.data.encoding import fit_levels
+
+_NETWORK_OPERATIONS = 6e11  # Of one member: a few seconds.
+_ENCODED_VALUES = 2**26  # Rows times encoded columns. Each fold holds that many in memory.
+_WIDEST = 4000
+_WIDEST_NEWTON = 1000  # Each step of an exact logistic fit costs rows x width².
+
+
+def _width(data: Dataset, most_levels: int) -> int:
+    levels = fit_levels(data.inputs, np.arange(len(data)), most=most_levels)
+    return len(data.inputs.number_names) + sum(len(own.names) for own in levels)
+
+
+def max_categories(data: Dataset, default: int) -> int:
+    """The fewest one-hot columns per column that pool no common level, or the most that time and memory allow."""
+    best, widest = default, min(_WIDEST, _ENCODED_VALUES // len(data))
+    for most in (150, 200, 250, 300, 400, 500, 700, 1000, 1500, 2000, 3000, _WIDEST):
+        if not _width(data, best) < _width(data, most) <= widest:
+            break
+        best = most
+    return best
+
+
+def grids(data: Dataset, most_levels: int) -> tuple[dict[str, Any], list[tuple[str, dict[str, list[Any]]]]]:
+    """How networks train, and each grid of the sweep with a remark."""
+    n_rows = len(data)
+    width = _width(data, most_levels)
+    both = ["none", "quantile"] if data.inputs.number_names else ["none"]
+    found: list[tuple[str, dict[str, list[Any]]]] = []
+    linear: dict[str, list[Any]] = {"model": [{"name": "linear"}], "fit.l2": ["auto"]}
+    if data.classes and n_rows * (width * data.n_out) ** 2 >= 3e10:
+        linear["fit.l2"] = [1e-2, 1e-4]
+    if data.classes and width > _WIDEST_NEWTON:
+        linear |= {"fit.l2": [1e-4, 1e-5], "fit.method": ["adam"]}
+    found.append(("Linear, with ridge penalties.", linear))
+
+    # An exact fit costs rows x parameters², and a logistic one many times that.
+    affordable = min(3000, ((4e9 if data.classes else 1e11) / n_rows) ** 0.5) / data.n_out
+    if 2 * width <= affordable:
+        model: dict[str, Any] = {"name": "polynomial", "degree": 2}
+        model |= {} if comb(width + 2, 2) <= affordable else {"cross": False}
+        models = [model, *([model | {"degree": 3}] if comb(width + 3, 3) <= min(affordable / 3, n_rows / 2) else [])]
+        penalties = [1e-1, 1e-2, 1e-3, 1e-4] if data.classes else [1.0, 1e-1, 1e-2, 1e-3, 1e-5]
+        found.append(("Polynomials.", {"model": models, "data.transform": both[-1:], "fit.l2": penalties}))
+
+    large = n_rows >= 5000
+    hidden, batch = ([128, 128, 128], 512 if n_rows > 200_000 else 128) if large else ([64, 64], 32)
+    weights = sum(a * b for a, b in zip([width, *hidden], [*hidden, data.n_out], strict=True))
+    epochs = int(np.clip(_NETWORK_OPERATIONS / (6 * weights * n_rows), 4, 100 if large else 200))
+    fit = {"lr": 3e-3, "batch_size": batch, "epochs": epochs, "schedule": "cosine"}
+    network: dict[str, list[Any]] = {"model": [{"name": "mlp", "hidden": hidden}], "data.transform": both}
+    decays = [0.2] if n_rows > 100_000 else [0.1, 0.3] if large else [0.01, 0.3, 1.0, 3.0]
+    found.append(
+        ("ReLU networks. quantile gives skewed inputs a normal shape.", network | {"fit.weight_decay": decays})
+    )
+    return fit, found
