@@ -77,7 +77,9 @@ def _probabilities(columns: list[Array]) -> Array:
     for at, codes in enumerate(coded):
         share = counts[at] / n_rows
         for given in range(max(0, at - reach), at):
-            share = np.maximum(share, (_sharing(coded[given] * (codes.max() + 1) + codes) - 1) / counts[given])
+            alike = _sharing(coded[given] * (codes.max() + 1) + codes)
+            follows = coded[given].max() < n_rows / 2 and (alike == counts[given]).all()
+            share = np.maximum(share, 1 if follows else (alike - 1) / counts[given])
         chance *= share
         if chance.max() * n_rows**3 < 1:  # No repeat is chance, whatever the other columns hold.
             break
@@ -85,13 +87,16 @@ def _probabilities(columns: list[Array]) -> Array:
 
 
 def find_copies(data: Dataset, time: str | None = None, more: Dataset | None = None) -> Array | None:
+    """Copies agree in the target, and in all inputs but the time. more: rows that follow those of `data`."""
+    return copies_among(_columns([data] if more is None else [data, more], time))
+
+
+def copies_among(columns: list[Array]) -> Array | None:
     """For each row, the first row of which it is a copy, or else itself. None if there are no copies.
 
-    Copies agree in all inputs but the time, and in the target. Distinct rows are ranked by their chance of a
-    repeat, and the least likely count for as long as they repeat far more often than that, as in Benjamini and
-    Hochberg's procedure. more: rows that follow those of `data`.
+    Distinct rows are ranked by their chance of a repeat, and the least likely count for as long as they repeat
+    far more often than that, as in Benjamini and Hochberg's procedure.
     """
-    columns = _columns([data] if more is None else [data, more], time)
     if (first := _first_equal(columns)) is None:
         return None
     from scipy.special import gammainc

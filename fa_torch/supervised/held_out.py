@@ -12,6 +12,7 @@ from fa_torch.data.dataset import Dataset
 from fa_torch.data.splits import Strata
 from fa_torch.data.tables import Table, read_for_prediction
 from fa_torch.errors import UserError
+from fa_torch.seeds import generator
 
 _MOST_SETS_LEFT_OUT = 1000  # Each takes a fit of its own, where leaving out single rows may have a closed form.
 
@@ -39,11 +40,13 @@ def strata_of(data: Dataset, copies: Array | None, folds: int | str | None) -> S
             sizes, own = (np.unique(values, return_counts=True)[1] for values in (joined, groups))
             if len(sizes) >= min(len(own), 20) and sizes.max() <= max(own.max(), len(data) / 10):
                 groups = joined
-            else:
-                omitted |= groups != groups[copies]
+            else:  # Each set of copies stays in one of its groups, drawn so that no group is favoured.
+                order = generator(0, "copies").permutation(len(data))
+                _, drawn, places = np.unique(copies[order], return_index=True, return_inverse=True)
+                omitted[order] |= groups[order] != groups[order][drawn][places]
         elif (~is_copy).sum() > _MOST_SETS_LEFT_OUT and folds == "loo":
             omitted |= is_copy
-        elif folds == "loo" or (~is_copy).sum() >= int(folds or 0):
+        else:
             groups = copies
     labels = data.y[:, 0] if data.classes else None
     return Strata(len(data), labels, groups, data.times, omitted if omitted.any() else None)

@@ -45,3 +45,19 @@ def test_time_ordered_splits_never_train_on_the_future(n_rows, folds, fraction, 
 def test_more_folds_than_groups_is_refused():
     with pytest.raises(ValueError, match="at least 5 groups, and there are 3"):
         Splits.make(Strata(30, groups=np.arange(30) % 3), 5, 0, 0)
+
+
+@given(*cases, st.sampled_from([1, 10, 1000]))
+def test_with_groups_and_times_every_split_scores_later_rows_of_other_groups(n_groups, folds, fraction, seed, span):
+    rng = np.random.default_rng(seed)
+    groups = np.repeat(np.arange(n_groups), 8)
+    times = rng.integers(100, size=n_groups)[groups] + rng.integers(span, size=len(groups))
+    omitted = rng.random(len(groups)) < 0.05
+    splits = Splits.make(strata := Strata(len(groups), None, groups, times, omitted), folds, fraction, seed)
+    pairs = [(splits.train(fold), splits.valid(fold)) for fold in range(folds)]
+    pairs += [(splits.train(NON_TEST), splits.test)] * bool(fraction)
+    for trained, scored in [*pairs, strata.divide(splits.train(folds - 1), 0.1, seed, "patience", "key")]:
+        assert times[trained].max() < times[scored].min() and not set(groups[trained]) & set(groups[scored])
+        assert not omitted[trained].any() and not omitted[scored].any()
+    assert len(splits.train(EVERY_ROW)) == len(groups)
+    assert span > 1 or len(splits.train(NON_TEST)) + len(splits.test) == (~omitted).sum()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fa_torch.arrays import Array
+from fa_torch.data.copies import copies_among
 from fa_torch.data.tables import Table
 from fa_torch.errors import UserError
 from fa_torch.supervised.starter.columns import Column, named_as_id, words
@@ -73,14 +74,11 @@ def _time_column(columns: list[Column], group: Column | None) -> Column | None:
 
 
 def _units(group: Column | None, columns: list[Column]) -> Array:
-    """Equal for the rows of one group, or else for rows that agree in these columns."""
+    """Equal for the rows of one group, or else for rows that are copies in these columns."""
     if group is not None:
         return np.where(group.codes < 0, group.n_distinct + np.arange(len(group.codes)), group.codes)
-    if not any(column.kind == "number" and not column.is_whole for column in columns):
-        return np.arange(len(columns[0].codes))  # Rows of a few categories agree by nature.
-    weights = np.random.default_rng(0).integers(2**62, size=len(columns))
-    hashes = sum(column.codes * weight for column, weight in zip(columns, weights, strict=True))
-    return np.unique(hashes, return_inverse=True)[1]
+    copies = copies_among([column.values for column in columns])
+    return np.arange(len(columns[0].values)) if copies is None else copies
 
 
 def _choose_group(roles: Roles, table: Table, columns: list[Column], targets: list[Column]) -> Column | None:
