@@ -164,7 +164,7 @@ def test_leave_one_out_copes_with_a_class_of_one_row(train, family):
 def test_grouping_stops_a_model_from_recognising_its_rows(train):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(30, 41))).add_prefix("c").assign(who=range(30)).loc[np.arange(180) % 30]
-    leaky = train(frame=frame, data={"target": "c0", "drop": "who"})
+    leaky = train(frame=frame, data={"target": "c0", "drop": "who"}, validation={"copies": "split"})
     honest = train(frame=frame, data={"target": "c0"}, validation={"group": "who"})
     assert leaky.results.valid_r2[0] > 0.99 and honest.results.valid_r2[0] < 0.2
 

@@ -29,9 +29,11 @@ def _is_label(column: Column) -> bool:
 def _as_entity(column: Column, target: Array, measured: Array, distinct_rows: Array) -> Entity | None:
     """target and measured: the scores of the targets, and of the other inputs of numbers."""
     is_label, is_person = _is_label(column), named_as_person(column.name)
-    rows = slice(None) if is_label else distinct_rows  # Among copies, any number would pass for an ID.
-    codes, few_rows = column.codes[rows], column.typical_size <= _FEW_ROWS
-    of_target, of_inputs = likeness(codes, target[rows]).mean(), likeness(codes, measured[rows])
+    own = column
+    if not is_label and len(distinct_rows) < len(target):  # Among copies, any number would pass for an ID.
+        own, target, measured = column.take(distinct_rows), target[distinct_rows], measured[distinct_rows]
+    few_rows = own.typical_size <= _FEW_ROWS
+    of_target, of_inputs = likeness(own.codes, target).mean(), likeness(own.codes, measured)
     # Rows with one value of a quantity are alike too, but no more so than those with the next value.
     shared = float(of_target.shared if is_label else min(of_target.shared, of_target.rough))
     shared *= float(of_target.shared_z) > _SIGNIFICANT
@@ -39,7 +41,7 @@ def _as_entity(column: Column, target: Array, measured: Array, distinct_rows: Ar
     marked = (inputs > 0.5) & (of_inputs.shared_z > _SIGNIFICANT)
     # What never varies within a value may describe a place or a product. What varies a little was measured again.
     remeasured = marked & (of_inputs.shared < 1 - 1e-9)
-    repeated = float(column.sizes[column.sizes > 1].sum() / len(column.values))
+    repeated = float(own.sizes[own.sizes > 1].sum() / len(own.values))
     strength = repeated * (max(0.0, float(of_target.shared)) + 0.1 * marked.sum() / max(1, len(marked)))
     strength += 0.02 * (is_label + is_person)
 

@@ -87,16 +87,25 @@ def _separates(column: Column, labels: Array, units: Array) -> str | None:
     return _BY_RANGE if changes == n_classes - 1 and beyond_chance(labels, n_classes, present) else None
 
 
-def find_giveaways(columns: Sequence[Column], target: Column, units: Array) -> dict[str, str]:
-    """The columns that separate the classes without error, each with how. units: equal for dependent rows.
+def _has_gap(column: Column, labels: Array) -> bool:
+    """Whether classes that lie in ranges of a column are further apart than neighbours within a class are."""
+    order = np.argsort(column.values)[: len(column.filled)]
+    steps, crosses = np.diff(column.values[order]), np.diff(labels[order]) != 0
+    return bool(steps[crosses].min() > 8 * steps[~crosses].sum() / max(1, np.count_nonzero(steps[~crosses])))
 
-    In an easy table, measurements do so honestly. That is taken to be so where several inputs all do, or where
-    the table is small and another input nearly does.
+
+def find_giveaways(columns: Sequence[Column], target: Column, units: Array) -> tuple[dict[str, str], list[str]]:
+    """The columns that give the class away, each with how, and those that separate the classes but seem honest.
+
+    Ranges of a measurement may be honest: where all of several inputs separate the classes, and in a small table
+    where another input nearly does, or the classes meet without a gap. units: equal for dependent rows.
     """
     found = {column.name: how for column in columns if (how := _separates(column, target.codes, units))}
-    by_range = [name for name, how in found.items() if how == _BY_RANGE]
-    easy = len(by_range) == len(columns) > 1
-    if by_range and len(target.values) < _SMALL_TABLE:
+    by_range = [column for column in columns if found.get(column.name) == _BY_RANGE]
+    honest = by_range if len(by_range) == len(columns) > 1 else []
+    if by_range and not honest and len(target.values) < _SMALL_TABLE:
         others = [column for column in columns if column.kind == "number" and column.name not in found]
-        easy |= bool(others) and bool(likeness(target.codes, scores(others)).shared.max() > 0.5)
-    return {name: how for name, how in found.items() if not (easy and how == _BY_RANGE)}
+        easy = bool(others) and likeness(target.codes, scores(others)).shared.max() > 0.5
+        honest = [column for column in by_range if easy or not _has_gap(column, target.codes)]
+    names = [column.name for column in honest]
+    return {name: how for name, how in found.items() if name not in names}, names

@@ -62,9 +62,12 @@ def likeness(codes: Array, values: Array) -> Likeness:
         found: Array = 3 * (root - 1) / np.sqrt(variance / (n_levels - 1) + 2 * root**2 / (n_rows - n_levels))
         return found
 
+    # A few pairs can agree exactly by chance, above all in a rare class. Their products show how little that says.
+    products = sizes**2 @ np.square(means) - np.square(values).sum(axis=0)
+    pairs_z = products / (values.var(axis=0) + 1e-12) / np.sqrt(2 * sizes @ (sizes - 1))
     ranks = np.cumsum(sizes) - sizes / 2 - n_rows / 2
     trend = np.square((sizes * ranks) @ means) / (sizes @ ranks**2 * between * (n_levels - 1))
-    return Likeness(effect / total, rough / total, z(between, 2), z(steps, 3), trend)
+    return Likeness(effect / total, rough / total, np.minimum(z(between, 2), pairs_z), z(steps, 3), trend)
 
 
 def one_row_each(*keys: Array) -> Array:

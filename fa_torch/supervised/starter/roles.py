@@ -100,7 +100,9 @@ def _choose_group(roles: Roles, table: Table, columns: list[Column], targets: li
 
 def _drop_giveaways(roles: Roles, columns: list[Column], targets: list[Column], units: Array) -> None:
     if roles.classify:
-        roles.dropped |= find_giveaways(columns, targets[0], units)
+        giveaways, honest = find_giveaways(columns, targets[0], units)
+        roles.dropped |= giveaways
+        roles.hints += [f"{name} separates the classes. Drop it if it is not known in advance." for name in honest]
         return
     for column in columns:
         if copied := [target for target in targets if restates(column, target, len(columns))]:
