@@ -33,16 +33,28 @@ def _epsilon(values: Array) -> float:
     return _FLOAT32 if cast or printed else _FLOAT64
 
 
+def _cancellation_step(values: Array) -> float:
+    """The typical last binary digit of values that look like differences of larger numbers, or else 0.
+
+    A sum of shares less 1 is 0 or a few times 2^-53, whereas a measurement in small units uses every digit.
+    """
+    fraction, exponent = np.frexp(values)
+    digits = np.ldexp(fraction, 53).astype(np.int64)
+    step = float(np.median(np.ldexp((digits & -digits).astype(np.float64), exponent - 53)))
+    return step if 1e-20 < step < 1e-9 else 0.0
+
+
 def rounded_constants(numbers: Array, low: Array, high: Array) -> dict[int, float]:
     """The columns of (N, D) numbers that vary by rounding alone, each with its commonest value."""
     found = {}
-    for place in np.flatnonzero((low < high) & (high / 2 - low / 2 < 1e-5 * np.abs(high))).tolist():
-        column = numbers[:, place]
-        values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+    for place in np.flatnonzero((low < high) & (high / 2 - low / 2 < 1e-5 * np.abs(high) + 1e-8)).tolist():
+        column = numbers[:, place][~np.isnan(numbers[:, place])]
+        values, counts = np.unique(column, return_counts=True)
         if len(values) > 200:  # Rounding reaches only a few neighbours.
             continue
-        usual = values[counts.argmax()]
-        deviations = np.repeat(values - usual, counts) / usual
-        if is_constant(deviations.std(), deviations.mean(), 1.0, _epsilon(values)):
-            found[place] = float(usual)
+        usual, epsilon = float(values[counts.argmax()]), _epsilon(values)
+        size = max(np.abs(values).max(), _cancellation_step(column[column != usual]) / epsilon)
+        deviations = (column - usual) / size
+        if is_constant(deviations.std(), deviations.mean(), 1.0, epsilon):
+            found[place] = usual
     return found

@@ -21,7 +21,8 @@ def fit_layer(layer: nn.Linear, x: Array, y: Array, classify: bool, fit: FitConf
     (n_rows, n_in), intercept = x.shape, layer.bias is not None
     inputs = number_columns(x, [f"column {place} of x" for place in range(n_in)])
     targets = number_columns(y, ["y"] * y.shape[1])
-    require_magnitudes([*inputs.specs, *targets.specs], 140)  # Their squares must be float64 numbers.
+    # Their squares must be float64 numbers, and under a lasso those of their ratios too.
+    require_magnitudes([*inputs.specs, *targets.specs], 70 if fit.l1 else 140)
     x, y = inputs.numbers, targets.numbers
     device = choose_device(wanted, n_rows * n_in * min(n_rows, n_in) / 2e10)
     l1, l2 = (np.array([value]) for value in fit.penalties(n_rows, classify))

@@ -8,6 +8,7 @@ all read only the root.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,7 +34,12 @@ def combine(roots: Sequence[Tensor]) -> Tensor:
 
 def _from_gram(chunks: Chunks) -> Tensor | None:
     """The Cholesky factor of A'A, unless forming that would lose too many digits."""
-    gram = chunks.sum(lambda chunk, _: product(chunk.T, chunk))
+
+    def square(chunk: Tensor, _: slice) -> Tensor:
+        with np.errstate(over="ignore", invalid="ignore"):  # An overflow sends the work to QR.
+            return product(chunk.T, chunk)
+
+    gram = chunks.sum(square)
     size = gram.diagonal().sqrt()
     if not (size.isfinite().all() and size.min() > 1e-140):
         return None

@@ -9,7 +9,7 @@ from fa_torch.data.splits import NON_TEST
 from fa_torch.supervised.problem import Problem
 
 _FLOAT64 = 290  # Leaves room for a sum over rows, and for a spread far below the values.
-_TARGET = 70  # An interval for the squared error takes fourth powers.
+_TARGET = 45  # Squared errors must fit in a report's plots, and their intervals take fourth powers.
 _SQUARED = {"float64": 140, "float32": 15}  # Of values that are squared as they are.
 
 

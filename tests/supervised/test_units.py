@@ -29,6 +29,8 @@ ROUNDED = {
     "float32": total(np.float32),
     "large float32": total(np.float32, 1e6),
     "printed float32": total(np.float32, 100).astype(str).astype(float),
+    "steps of a clock": np.diff(np.arange(5000, 5121) * 0.1),
+    "zero": total(np.float64) - 1,
     "15 digits": np.where(X > 0, 1, 0.999999999999999),
 }
 OFFSET = {
@@ -37,6 +39,7 @@ OFFSET = {
     "thirteen leading digits": 1e12 + (STEPS % 3 + 3) / 10,
     "seven leading digits": 1e6 + (STEPS % 3 + 1) / 10,
     "whole numbers in float32": (1e7 + STEPS % 3).astype(np.float32),
+    "small units": 1e-15 * STEPS,
     "latitude": 51.507351 + STEPS * 1e-6,
 }
 
@@ -48,7 +51,7 @@ def test_an_input_that_varies_only_by_rounding_has_no_effect(kind, options):
     assert np.ptp(values) > 0
     model = fa_torch.Regressor(**options).fit(x := np.column_stack([X, values]), X + NOISE)
     assert (x[:, 1] == values).all()
-    np.testing.assert_allclose(model.predict(x * [1, 0.99]), model.predict(x), atol=1e-9)
+    np.testing.assert_allclose(model.predict(x * [1, 0.99] + [0, 1e-3]), model.predict(x), atol=1e-9)
 
 
 @pytest.mark.parametrize("kind", ROUNDED)
@@ -85,7 +88,7 @@ def test_a_span_leaves_out_missing_cells():
 
 
 @pytest.mark.parametrize("name", [*FITS, "lasso"])
-@pytest.mark.parametrize(("x_unit", "y_unit"), [(1e60, 1e-65), (1e-60, 1e65)])
+@pytest.mark.parametrize(("x_unit", "y_unit"), [(1e70, 1e-44), (1e-70, 1e44)])
 def test_units_within_the_limits_fit(name, x_unit, y_unit):
     model = fa_torch.Regressor(**FITS.get(name, {"l1": 1e-4 * y_unit})).fit(X[:, None] * x_unit, X * y_unit)
     np.testing.assert_allclose(model.predict(X[:, None] * x_unit) / y_unit, X, atol=0.1)

@@ -87,11 +87,18 @@ def _match(words: list[str], places: Array, spec: ColumnSpec, stored_numbers: bo
     ]
 
 
-def _are_codes(words: set[str]) -> bool:
-    """Whether words are short codes in capitals, among which NA is North America or Namibia."""
-    capitals = {word.upper() for word in words}
-    answers = capitals <= {"YES", "NO", "TRUE", "FALSE"}
-    return not answers and capitals <= words and all(re.fullmatch("[A-Z]{2,5}", word) for word in capitals)
+def _counts(words: list[str], places: Array) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for word, count in zip(words, np.bincount(places, minlength=len(words)).tolist(), strict=True):
+        counts[word] += count
+    return counts
+
+
+def _are_codes(counts: Counter[str], absent: set[str]) -> bool:
+    """Whether most cells are short codes in capitals, among which NA is North America or Namibia."""
+    filled = {word: count for word, count in counts.items() if word not in absent}
+    codes = {word: count for word, count in filled.items() if re.fullmatch("[A-Z]{2,5}", word)}
+    return not codes.keys() <= {"YES", "NO"} and 2 * sum(codes.values()) > sum(filled.values())
 
 
 def _as_typed(spellings: list[str], spec: ColumnSpec, trained: bool) -> tuple[ColumnSpec, list[str]]:
@@ -104,12 +111,18 @@ def _as_typed(spellings: list[str], spec: ColumnSpec, trained: bool) -> tuple[Co
     return spec if trained else replace(spec, numeric=all(map(_NUMBER.fullmatch, filter(None, words)))), words
 
 
-def _as_meant(spellings: list[str], spec: ColumnSpec, mark: str | None, trained: bool) -> tuple[ColumnSpec, list[str]]:
+def _as_meant(
+    spellings: list[str], places: Array, spec: ColumnSpec, mark: str | None, trained: bool
+) -> tuple[ColumnSpec, list[str]]:
     """Words for missing become empty, and each number and each truth value takes one spelling."""
     words = list(map(_plain, spellings))
     absent = {*MISSING, *map(_plain, spec.missing)}
     others = set(words) - absent
-    if "NA" in words and "NA" not in spec.missing and ("NA" in spec.levels if trained else _are_codes(others)):
+    if (
+        "NA" in words
+        and "NA" not in spec.missing
+        and ("NA" in spec.levels if trained else _are_codes(_counts(words, places), absent))
+    ):
         absent.remove("NA")
     words = ["" if word in absent else word for word in words]
     if spec.numeric or not trained:
@@ -128,9 +141,7 @@ def _as_meant(spellings: list[str], spec: ColumnSpec, mark: str | None, trained:
 
 
 def _commonest_spellings(words: list[str], places: Array) -> list[str]:
-    counts: Counter[str] = Counter()
-    for word, count in zip(words, np.bincount(places, minlength=len(words)), strict=True):
-        counts[word] += count
+    counts = _counts(words, places)
     commonest = {_meaning(word): word for word in sorted(counts, key=lambda word: (counts[word], word))}
     return [commonest[_meaning(word)] for word in words]
 
@@ -160,8 +171,11 @@ def read_categories(cells: Cells, spec: ColumnSpec, mark: str | None, *, trained
     """trained: the spec is complete already, and cells are matched to its levels."""
     values, places = factorize(cells)
     spellings: list[str] = values.to_pylist()
+    if spec.verbatim:
+        spec, words = _as_typed(spellings, spec, trained)
+    else:
+        spec, words = _as_meant(spellings, places, spec, mark, trained)
     notes = []
-    spec, words = _as_typed(spellings, spec, trained) if spec.verbatim else _as_meant(spellings, spec, mark, trained)
     if trained:
         words = _match(words, places, spec, is_number(cells)) if spec.levels else words
     elif not spec.verbatim:

@@ -121,7 +121,23 @@ def _read(cells: Cells, request: Request) -> Typed:
             return typed
     verbatim = spec.verbatim if request.trained else declared and is_text(cells)
     typed = read_categories(cells, replace(spec, kind="category", verbatim=verbatim), mark, trained=request.trained)
-    return typed if kind or typed.levels else Typed(spec, np.full(len(cells), np.nan))
+    if kind:
+        return typed
+    if not typed.levels:
+        return Typed(spec, np.full(len(cells), np.nan))
+    return typed._replace(notes=[*typed.notes, *_words_among_numbers(column, spec)])
+
+
+def _words_among_numbers(column: Distinct, spec: ColumnSpec) -> list[str]:
+    """A sentence on a column that too many words keep from being numbers."""
+    numeric = matches(column.values, r"[-+]?[\d.,]+")
+    words = column.values.filter(~numeric & (column.counts > 0))
+    if numeric.sum() < 5 or column.share(numeric) <= 0.5 or not len(words):
+        return []
+    return [
+        f"{spec.name} is mostly numbers, but is read as categories because of cells such as "
+        f"{words[0].as_py()[:40]!r}. If they mean missing, list them as missing values."
+    ]
 
 
 def _plain_numbers(text: Arrow, mark: str | None, request: Request) -> Typed | None:

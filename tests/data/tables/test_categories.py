@@ -61,7 +61,13 @@ def test_listed_values_are_missing_in_a_declared_category(files):
 
 @pytest.mark.parametrize(
     ("others", "expected"),
-    [(["EMEA", "LATAM"], "NA"), (["EU"], "NA"), (["NO", "SE"], "NA"), (["YES", "NO"], None), (["Red", "Tan"], None)],
+    [
+        (["EMEA", "LATAM"], "NA"),
+        (["EU", "EU", "Other"], "NA"),
+        (["NO", "SE"], "NA"),
+        (["YES", "NO"], None),
+        (["Red", "Tan"], None),
+    ],
 )
 def test_na_is_a_level_among_codes_only(files, others, expected):
     assert files.read(csv([*others, "NA"]))["x"][-1] == expected
@@ -108,6 +114,12 @@ def test_flags_and_codes_stored_as_numbers_take_words(files):
     assert files.predict(csv([1, 2]), csv(["2.0", "1"]), **DECLARED)["x"] == ["2", "1"]
     with pytest.raises(UserError, match="'yes' is not a number"):
         files.predict(csv([30, 40]), csv(["yes"]))
+
+
+def test_a_word_that_makes_numbers_a_category_is_named(files):
+    table = read_table(files.save(csv([1.5, 2.5, 3.5, 4.5, 5.5, "ask"])))
+    table.columns(["x"])
+    assert "because of cells such as 'ask'" in table.notes[0]
 
 
 def test_levels_are_matched_however_many_there_are(files):
