@@ -71,9 +71,9 @@ def _levels_by_key(levels: tuple[str, ...], key: Callable[[str], str]) -> dict[s
     return dict(found)
 
 
-def _match(words: list[str], places: Array, spec: ColumnSpec, stored_numbers: bool) -> list[str]:
-    """New words as the known levels that they spell."""
-    known, by_value = {*spec.levels, ""}, stored_numbers and spec.verbatim
+def _match(words: list[str], places: Array, spec: ColumnSpec, by_value: bool) -> list[str]:
+    """New words as the known levels that they spell. by_value: the cells were stored as numbers."""
+    known = {*spec.levels, ""}
     if known.issuperset(words) and not by_value:
         return words
     key = _value_key if by_value else _text_key
@@ -161,7 +161,7 @@ def _merges(spellings: list[str], words: list[str], spec: ColumnSpec) -> list[st
     notes = []
     if merged:
         listed = "; ".join(merged[:10]) + (f"; and {len(merged) - 10:,} more" if len(merged) > 10 else "")
-        notes.append(f"In {spec.name}, read {listed}. To keep them apart, declare the column a category.")
+        notes.append(f"In {spec.name}, read {listed}. To keep them apart, list it as a category under types.")
     if "NA" in words:
         notes.append(f"In {spec.name}, NA is a code like the others, and not a missing value.")
     return notes

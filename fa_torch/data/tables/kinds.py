@@ -136,7 +136,7 @@ def _words_among_numbers(column: Distinct, spec: ColumnSpec) -> list[str]:
         return []
     return [
         f"{spec.name} is mostly numbers, but is read as categories because of cells such as "
-        f"{words[0].as_py()[:40]!r}. If they mean missing, list them as missing values."
+        f"{words[0].as_py()[:40]!r}. If they stand for no value, list them under missing."
     ]
 
 
