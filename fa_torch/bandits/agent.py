@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fa_torch.arrays import Array, State
+from fa_torch.bandits.exploration import REWARD_HIGH, REWARD_LOW
 from fa_torch.bandits.inputs import Input, Vector
 from fa_torch.compiled.streams import stream_keys
 from fa_torch.config.bandit import AgentConfig
@@ -78,9 +79,21 @@ class Agent(ABC):
     def reshaped(self, inputs: list[Input], n_arms: int) -> "Agent":
         """This agent with other inputs or further arms. A new input counts as 0 in all earlier contexts."""
         new = make_agent(self.configs, self.seeds, replace(self.problem, inputs=inputs, n_arms=n_arms))
-        new.streams[:] = self.streams
+        new.streams[:], new.hyper[:] = self.streams, self.hyper
         new._inherit(self, *shared_places(inputs, self.problem.inputs))
         return new
+
+    def without_number(self, inputs: list[Input]) -> "Agent":
+        """This agent with fewer inputs, and no trace of the scale of a number that it has lost."""
+        return self.reshaped(inputs, self.problem.n_arms)
+
+    def bound_rewards(self, low: float, high: float) -> None:
+        """Clip later rewards to this range wherever they would affect other arms than their own."""
+        self.hyper[:, REWARD_LOW], self.hyper[:, REWARD_HIGH] = low, high
+
+    @abstractmethod
+    def reset_reward_scale(self, mean: float, variance: float) -> None:
+        """Replace the statistics of all rewards so far, one of which has turned out to be beyond the bounds."""
 
     def state(self) -> State:
         """All that has been learned, with members along axis 0."""
@@ -105,7 +118,7 @@ def _hyper(config: AgentConfig) -> tuple[float, ...]:
     rule = config.explore if config.name == "neural" else config.name
     own = {"ucb": config.delta, "neural": config.gamma * (rule == "squarecb")}.get(config.name, config.l2)
     alpha, epsilon = config.alpha * (rule not in ("epsilon", "greedy")), 1.0 if rule == "uniform" else config.epsilon
-    return alpha, epsilon, config.forgetting, own
+    return alpha, epsilon, config.forgetting, own, -np.inf, np.inf
 
 
 def shared_places(new: Sequence[Any], old: Sequence[Any]) -> tuple[Array, Array]:

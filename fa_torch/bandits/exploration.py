@@ -12,11 +12,13 @@ from fa_torch.compiled.jit import part
 from fa_torch.compiled.streams import normal, uniform
 from fa_torch.online.exploration import highest
 
-# The columns of the (M, 4) table of what may differ between members.
+# The columns of the (M, 6) table of what may differ between members.
 ALPHA: Final = 0
 EPSILON: Final = 1
 FORGETTING: Final = 2
 OWN: Final = 3  # The agent's own constant: the ridge penalty, the tabular δ, or the network's gamma.
+REWARD_LOW: Final = 4
+REWARD_HIGH: Final = 5
 
 # The rows of a member's (4, A) sheet. An agent fills the first two for every arm; the others follow `offered`.
 MEAN: Final = 0
@@ -72,6 +74,12 @@ def choose(samples: int, hyper: Array, gamma: float, sheet: Array, offered: Arra
         if left >= 0 and chances[i] > 0:
             left, drawn = left - chances[i], i
     return drawn
+
+
+@part
+def clip_reward(hyper: Array, reward: float) -> float:
+    """A reward as it enters the statistics that all arms share."""
+    return float(min(max(reward, hyper[REWARD_LOW]), hyper[REWARD_HIGH]))
 
 
 @part

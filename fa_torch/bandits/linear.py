@@ -86,6 +86,15 @@ class LinearAgent(Agent):
     def correct(self, x: Vector, arm: int, old: float, new: float, clock: int) -> None:
         self._learn(self._model, 0, x, arm, new, old, clock)
 
+    def reset_reward_scale(self, mean: float, variance: float) -> None:
+        tally, targets = self.held["tally"][0], self.held["targets"][0]
+        term_sums = self.held["gram"][0, :, : len(self._terms)]
+        if (shift := tally[ridge.FIRST] - mean) ** 2 < 1e20 * variance:
+            targets += shift * term_sums
+        else:  # Measured from so large a first reward, the others were lost to rounding. All now count as the mean.
+            targets[:] = 0.0
+        tally[[ridge.FIRST, ridge.REWARDS, ridge.REWARD_SQUARES]] = mean, 0.0, variance * term_sums[:, 0].sum()
+
     def _named_terms(self) -> list[tuple[Input, ...]]:
         return [tuple(sorted(self.problem.inputs[i] for i in term)) for term in self._terms]
 

@@ -1,7 +1,8 @@
 """Read a table of logged rounds, for off-policy evaluation or for a live bandit to start from."""
 
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,9 +18,14 @@ from fa_torch.config.offpolicy import LogConfig
 from fa_torch.data.columns import Columns
 from fa_torch.data.tables import Table, read_table
 from fa_torch.data.tables.cells import is_number
+from fa_torch.data.tables.table import loose
 from fa_torch.errors import UserError
 
 OWN_COLUMNS = ("decision_id", "decision_time", "action", "reward", "propensity", "offered", TEXT_KEYS)  # Of an export.
+_PROPENSITY_NAMES = re.compile(
+    r".*propensit.*|pscores?|(log|logged|logging|behaviou?r|policy|action|arm|chosen|choice|selection|sampling|"
+    r"treatment|assignment)*(p|ps|pi|probs?|proba|probability)(of)?(action|arm|chosen|logged|logging|score)*"
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,13 @@ class Logged:
             context: dict[str, str | float] = {k: v for k, v in zip(numbers, values.tolist(), strict=True) if v == v}
             found = zip(categories, columns.levels, codes.tolist(), strict=True)
             yield context | {key: levels[code] for key, levels, code in found if code >= 0}
+
+    @cached_property
+    def ids(self) -> list[str]:
+        """Each row's decision_id, or "" for none."""
+        column = _id_column(self.table)
+        words, places = spellings(self.table, column) if column else ([""], np.zeros(len(self.table), np.int64))
+        return [meant(words[place]) for place in places.tolist()]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -102,6 +115,49 @@ def _read_offers(table: Table, column: str, arms: list[str]) -> tuple[list[Array
     return [np.array([found[name] for name in names]) for names in listed], offer
 
 
+def _id_column(table: Table) -> str | None:
+    return next((name for name in table.inputs([]) if loose(name) == "decisionid"), None)
+
+
+def reused_id(table: Table, row: Any, decision_id: str) -> UserError:
+    problem = f"{decision_id[:60]!r} was already used for another action. Mend it, or drop the column"
+    return refuse(table, row, _id_column(table) or "", problem)
+
+
+def _without_repeats(table: Table, config: LogConfig, default_reward: float) -> Table:
+    """Keep one row for each decision_id: the last whose reward is not the default, which a late reward replaces."""
+    if not (column := _id_column(table)):
+        return table
+    words, ids = spellings(table, column)
+    if np.bincount(ids).max() == 1:
+        return table
+    rows = np.arange(len(table))
+    ids = np.where(np.array([not word.strip() for word in words])[ids], len(words) + rows, ids)
+    actions = read_actions(table, config.action, "data.action", [])
+    order = np.lexsort((rows, _read_numbers(table, config.reward, "data.reward") != default_reward, ids))
+    repeated = ids[order[:-1]] == ids[order[1:]]
+    for row in order[1:][repeated & (actions[order[:-1]] != actions[order[1:]])][:1]:
+        raise reused_id(table, row, words[ids[row]])
+    kept = np.sort(order[np.append(~repeated, True)])
+    notes = [f"Left out {repeated.sum():,} rows that repeat a {column}."] if repeated.any() else []
+    cells = [cells.take(kept) for cells in table.cells]
+    return replace(table, cells=cells, rows=table.rows[kept], notes=table.notes + notes)
+
+
+def _propensity_columns(table: Table, names: list[str], inputs: Sequence[Input]) -> list[str]:
+    """Columns with a propensity's name and values, unless they are known to be part of the context."""
+    if TEXT_KEYS in table.names:  # An export: all but its own columns came from contexts.
+        return [name for name in names if name == "propensity"]
+    known, found = {entry.key for entry in inputs} | table.options.types.keys(), []
+    for name in names:
+        if name not in known and _PROPENSITY_NAMES.fullmatch(re.sub(r"\W", "", loose(name))):
+            column = table.columns([name])
+            values = column.numbers / (100 if column.specs[0].unit == "%" else 1)
+            if "propensit" in loose(name) or (values.size and not ((values <= 0) | (values > 1)).any()):
+                found.append(name)
+    return found
+
+
 def read_logged(
     source: Any,
     config: LogConfig,
@@ -110,6 +166,7 @@ def read_logged(
     *,
     weighted: bool = True,
     besides: Sequence[str] = (),
+    default_reward: float = 0.0,
 ) -> Logged:
     """inputs and arms: those of an agent, whose kinds and spellings the table is read with.
 
@@ -118,6 +175,7 @@ def read_logged(
     table, known = read_table(source, config), list(arms)
     if not len(table):
         raise UserError(f"{table.source} has no rows. An export leaves out decisions that are inside reward_window.")
+    table = _without_repeats(table, config, default_reward)
     column = config.offered or ("offered" if "offered" in table.names else None)
     listed, offer = _read_offers(table, column, known) if column and weighted else ([], np.zeros(len(table), np.int64))
     actions = read_actions(table, config.action, "data.action", known)
@@ -135,5 +193,8 @@ def read_logged(
         for row in np.flatnonzero(~offers[offer, actions])[:1]:
             raise refuse(table, row, config.action, f"{known[actions[row]]!r} is not among that row's {column}")
     own_columns = config.action, config.reward, config.propensity, column or "", *OWN_COLUMNS[:2], TEXT_KEYS
-    names = table.inputs([*own_columns, *besides])
+    names = table.inputs([*own_columns, _id_column(table) or "", *besides])
+    for name in _propensity_columns(table, names, inputs):
+        names.remove(name)
+        table.notes.append(f"{name} looks like a propensity, so it is no input. List it under data.types if it is one.")
     return Logged(table, read_contexts(table, names, inputs), known, actions, rewards, propensities, offers, offer)

@@ -11,8 +11,8 @@ import torch
 from fa_torch.arrays import Array, State, nest, unnest
 from fa_torch.bandits import neural_steps as steps
 from fa_torch.bandits.agent import Agent, Problem
-from fa_torch.bandits.exploration import CHANCE, WIDTH
-from fa_torch.bandits.inputs import Vector
+from fa_torch.bandits.exploration import CHANCE, REWARD_HIGH, REWARD_LOW, WIDTH
+from fa_torch.bandits.inputs import Input, Vector
 from fa_torch.bandits.scaling import CENTRE, VARIANCE
 from fa_torch.config.bandit import AgentConfig
 from fa_torch.config.fit import FitConfig
@@ -118,7 +118,11 @@ class NeuralAgent(Agent):
             weight, bias = self._layers[0][m], self._layers[1][m]
             bias += (weight * torch.from_numpy(old_gain * (centre - old_centre)).to(weight)).sum(dim=1)
             weight *= torch.from_numpy(np.divide(old_gain, gain, out=np.ones_like(gain), where=gain > 0)).to(weight)
-        remembered = self.replay["outcomes"][m, :count, 0]
+        self._update_reward_range(m)
+
+    def _update_reward_range(self, m: int) -> None:
+        remembered = self.replay["outcomes"][m, : self.replay.added[m], 0]
+        remembered = remembered.clip(*self.hyper[m, [REWARD_LOW, REWARD_HIGH]])
         self.held["tally"][m, [steps.LOW, steps.HIGH]] = remembered.min(), remembered.max()
 
     def play(self, first: int, x: Array, rewards: Array, clock: int) -> Array:
@@ -154,7 +158,18 @@ class NeuralAgent(Agent):
     def correct(self, x: Vector, arm: int, old: float, new: float, clock: int) -> None:
         outcomes = self.replay["outcomes"][0, : self.replay.added[0]]
         outcomes[outcomes[:, 2] == clock, 0] = new
-        steps.exchange_reward(self.held["tally"][0], old, new)
+        steps.exchange_reward(self.held["tally"][0], self.hyper[0], old, new)
+
+    def reset_reward_scale(self, mean: float, variance: float) -> None:
+        sums = mean, 0.0, variance * self.replay.added[0]
+        self.held["tally"][0, [steps.FIRST, steps.REWARDS, steps.REWARD_SQUARES]] = sums
+        self._update_reward_range(0)
+
+    def without_number(self, inputs: list[Input]) -> Agent:
+        """The first layer was converted to that number's scale, so the network starts again, from replay."""
+        new = super().without_number(inputs)
+        new.restore(new.state() | nest("network", NeuralAgent(self.configs, self.seeds, new.problem)._network_state()))
+        return new
 
     def _inherit(self, old: "NeuralAgent", to: Array, source: Array) -> None:
         own, other, n_arms = self.held, old.held, old.problem.n_arms

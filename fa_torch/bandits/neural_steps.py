@@ -10,7 +10,7 @@ import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.bandits import scaling
-from fa_torch.bandits.exploration import MEAN, OWN, WIDTH, choose, spread_of
+from fa_torch.bandits.exploration import MEAN, OWN, WIDTH, choose, clip_reward, spread_of
 from fa_torch.compiled.jit import kernel, part
 from fa_torch.online.fused import Nets, run_member
 from fa_torch.online.replay import claim, draw
@@ -20,9 +20,9 @@ from fa_torch.training.kernel import PREDICT, TRAIN
 _DUE: Final = 0  # The count of rounds at which to take a new scale.
 LOW: Final = 1
 HIGH: Final = 2
-_FIRST: Final = 3
-_REWARDS: Final = 4
-_REWARD_SQUARES: Final = 5
+FIRST: Final = 3
+REWARDS: Final = 4
+REWARD_SQUARES: Final = 5
 
 
 class Books(NamedTuple):
@@ -67,7 +67,7 @@ def _present(books: Books, m: int, x: Array) -> None:
 def _choose(books: Books, m: int, count: int, samples: int, logits: Array, offered: Array) -> int:
     """A width is σ/√(1 + n), or σ times what the sheet holds. Inverse-gap weighting takes γ = gamma √(A t) / σ."""
     tally, sheet, seen = books.tally[m], books.sheets[m], books.seen[m]
-    unit = spread_of(count, tally[_REWARDS], tally[_REWARD_SQUARES])
+    unit = spread_of(count, tally[REWARDS], tally[REWARD_SQUARES])
     for arm in offered:
         sheet[MEAN, arm] = tally[LOW] + (tally[HIGH] - tally[LOW]) / (1 + np.exp(-np.float64(logits[arm])))
         sheet[WIDTH, arm] = unit * (1 / np.sqrt(1 + seen[arm, 0]) if seen.shape[1] == 1 else sheet[WIDTH, arm])
@@ -78,8 +78,8 @@ def _choose(books: Books, m: int, count: int, samples: int, logits: Array, offer
 @part
 def _count_reward(tally: Array, reward: float, sign: float) -> None:
     tally[LOW], tally[HIGH] = min(tally[LOW], reward), max(tally[HIGH], reward)
-    tally[_REWARDS] += sign * (reward - tally[_FIRST])
-    tally[_REWARD_SQUARES] += sign * (reward - tally[_FIRST]) ** 2
+    tally[REWARDS] += sign * (reward - tally[FIRST])
+    tally[REWARD_SQUARES] += sign * (reward - tally[FIRST]) ** 2
 
 
 @part
@@ -91,8 +91,9 @@ def _remember(books: Books, memory: Memory, m: int, x: Array, arm: int, reward: 
         memory.contexts[m, row, j] = work[j + 1]
     memory.outcomes[m, row, 0], memory.outcomes[m, row, 1], memory.outcomes[m, row, 2] = reward, arm, clock
     books.seen[m, arm, 0] += 1
+    reward = clip_reward(books.hyper[m], reward)
     if memory.added[m] == 1:
-        tally[LOW] = tally[HIGH] = tally[_FIRST] = reward
+        tally[LOW] = tally[HIGH] = tally[FIRST] = reward
     _count_reward(tally, reward, 1.0)
     if scaling.observe(books.moments[m], work, 1.0) or memory.added[m] >= tally[_DUE]:
         tally[_DUE] = scaling.settle(books.moments[m], books.scaled, np.float64(memory.added[m]))
@@ -106,7 +107,8 @@ def _draw_batch(books: Books, memory: Memory, m: int) -> None:
     draw(memory.added, memory.streams, m, len(contexts), rows)
     low, span, affine = books.tally[m, LOW], books.tally[m, HIGH] - books.tally[m, LOW], books.affine[m]
     for i in range(len(rows)):
-        y[i, 0], y[i, 1] = (outcomes[rows[i], 0] - low) / span if span > 0 else 0.5, outcomes[rows[i], 1]
+        y[i, 0] = min(max((outcomes[rows[i], 0] - low) / span, 0.0), 1.0) if span > 0 else 0.5
+        y[i, 1] = outcomes[rows[i], 1]
     for i in range(len(rows)):
         _standardise(contexts[rows[i]], affine, x[i])
 
@@ -140,9 +142,9 @@ def draw_batches(books: Any, memory: Any, count: int) -> None:
 
 
 @kernel
-def exchange_reward(tally: Array, old: float, new: float) -> None:
+def exchange_reward(tally: Array, hyper: Array, old: float, new: float) -> None:
     _count_reward(tally, old, -1.0)
-    _count_reward(tally, new, 1.0)
+    _count_reward(tally, clip_reward(hyper, new), 1.0)
 
 
 @kernel

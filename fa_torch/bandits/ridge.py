@@ -15,7 +15,7 @@ import numpy as np
 from fa_torch.arrays import Array
 from fa_torch.bandits import scaling
 from fa_torch.bandits.calls import brief
-from fa_torch.bandits.exploration import CHANCE, FORGETTING, MEAN, OWN, WIDTH, choose, spread_of
+from fa_torch.bandits.exploration import CHANCE, FORGETTING, MEAN, OWN, WIDTH, choose, clip_reward, spread_of
 from fa_torch.bandits.scaling import CENTRE, SQUARES, SUM, VARIANCE
 from fa_torch.compiled.jit import kernel, part
 from fa_torch.compiled.simd import dot, multiply
@@ -150,11 +150,12 @@ def _learn(model: Any, m: int, x: Array, arm: int, reward: float, replaced: floa
         if weight > _HEAVIEST:
             _forget(model, m, 1 / weight)
             weight, stale, tally[m, EPOCH] = 1.0, True, clock
+    clipped = clip_reward(hyper[m], reward)
     if tally[m, COUNT] == 0:
-        tally[m, FIRST] = reward
+        tally[m, FIRST] = clipped
     new, old = reward - tally[m, FIRST], 0.0 if fresh else replaced - tally[m, FIRST]
-    tally[m, REWARDS] += weight * (new - old)
-    tally[m, REWARD_SQUARES] += weight * (new**2 - old**2)
+    tally[m, REWARDS] += weight * (clipped - tally[m, FIRST] - old)
+    tally[m, REWARD_SQUARES] += weight * ((clipped - tally[m, FIRST]) ** 2 - old**2)
     sparse = _expand(x, origin[m], fresh, factors, work[m])
     for t in range(size):
         targets[m, arm, t] += weight * (new - old) * terms[t]

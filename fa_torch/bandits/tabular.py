@@ -14,7 +14,17 @@ from fa_torch import limits
 from fa_torch.arrays import Array, State
 from fa_torch.bandits.agent import Agent, Problem
 from fa_torch.bandits.calls import brief
-from fa_torch.bandits.exploration import CHANCE, FORGETTING, MEAN, OWN, WIDTH, choose
+from fa_torch.bandits.exploration import (
+    CHANCE,
+    FORGETTING,
+    MEAN,
+    OWN,
+    REWARD_HIGH,
+    REWARD_LOW,
+    WIDTH,
+    choose,
+    clip_reward,
+)
 from fa_torch.bandits.inputs import Vector
 from fa_torch.compiled.jit import bare_kernel, inlined
 from fa_torch.compiled.streams import bits_at
@@ -81,9 +91,10 @@ def _learn(model: Any, m: int, x: Array, arm: int, reward: float, replaced: floa
     _, _, hyper, tally, _, _, epochs, counts, sums, _, _ = model
     fresh = np.isnan(replaced)
     row = _row(model, m, x, fresh)
+    clipped = clip_reward(hyper[m], reward)
     if tally[m, _CLOCK] == 0:
-        tally[m, _LOW] = tally[m, _HIGH] = reward
-    tally[m, _LOW], tally[m, _HIGH] = min(tally[m, _LOW], reward), max(tally[m, _HIGH], reward)
+        tally[m, _LOW] = tally[m, _HIGH] = clipped
+    tally[m, _LOW], tally[m, _HIGH] = min(tally[m, _LOW], clipped), max(tally[m, _HIGH], clipped)
     tally[m, _CLOCK] = max(tally[m, _CLOCK], clock)
     if hyper[m, FORGETTING] < 1 and clock > epochs[m, row]:
         kept = hyper[m, FORGETTING] ** (clock - epochs[m, row])
@@ -160,6 +171,10 @@ class TabularAgent(Agent):
 
     def correct(self, x: Vector, arm: int, old: float, new: float, clock: int) -> None:
         _learn_one(self._model, 0, x, arm, new, old, clock)
+
+    def reset_reward_scale(self, mean: float, variance: float) -> None:
+        tally = self.held["tally"][0]
+        tally[[_LOW, _HIGH]] = tally[[_LOW, _HIGH]].clip(*self.hyper[0, [REWARD_LOW, REWARD_HIGH]])
 
     def restore(self, state: State) -> None:
         """The state may be that of a smaller table: a simulation's, or one with fewer arms."""

@@ -8,6 +8,7 @@ import numpy as np
 from fa_torch import limits
 from fa_torch.arrays import Array
 from fa_torch.bandits.inputs import Input
+from fa_torch.bandits.outliers import clip_isolated
 from fa_torch.data.columns import Columns
 from fa_torch.data.encoding import fit_levels
 from fa_torch.errors import UserError
@@ -38,7 +39,7 @@ class InputTable:
             ones.append(np.array([*(places.get(level, -1) for level in levels), -1])[codes])
             inputs += [Input("level", name, level) for level in places]
         table = np.array(ones, dtype=np.int32).reshape(len(ones), len(columns)).T
-        return cls(inputs, np.array(columns.numbers, order="C"), np.array(table, order="C"))
+        return cls(inputs, clip_isolated(columns.numbers), np.array(table, order="C"))
 
     def vectors(self, rows: Array) -> Array:
         """Rows of any shape -> (..., D)."""

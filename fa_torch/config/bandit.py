@@ -139,6 +139,7 @@ class LiveConfig(Section):
     agent: AgentConfig = section(AgentConfig, "What chooses the arms.")
     reward_window: Annotated[float, Field(ge=0, allow_inf_nan=True)] = 600.0
     default_reward: Annotated[float, Field(ge=-limits.MAGNITUDE, le=limits.MAGNITUDE)] = 0.0
+    feedback: Literal["auto", "clicks", "all"] = "auto"
     max_inputs: Annotated[Count, Field(le=limits.COLUMNS)] | None = None
     history: Count = 100_000
     seed: Annotated[Whole, Field(ge=0, lt=2**62)] | None = None

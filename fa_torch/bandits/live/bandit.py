@@ -1,17 +1,15 @@
 """`Bandit`: the calls that a service makes."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from time import monotonic, time
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from fa_torch import limits
 from fa_torch.bandits.exploration import CHANCE, MEAN
 from fa_torch.bandits.live import checks
 from fa_torch.bandits.live.checks import Action
-from fa_torch.bandits.live.log import MemoryLog
+from fa_torch.bandits.live.log import DECISION_ID, MemoryLog
 from fa_torch.bandits.live.worker import Offer, Worker, model_name, read_config
 from fa_torch.bandits.saved import SavedAgent
 from fa_torch.config.text import plain
@@ -22,7 +20,6 @@ if TYPE_CHECKING:
 
 Place = str | os.PathLike[str]
 _RECENT = 4096  # Decisions whose vectors are kept, so that a prompt reward needs no look-up.
-_ID = re.compile(r"([0-9a-f]{12})-([1-9][0-9]{0,17})")
 
 
 class Decision(NamedTuple):
@@ -35,10 +32,12 @@ class Bandit:
     """A contextual bandit for a service. Threads may share one, and processes may share its store.
 
     actions: names or whole numbers. agent: the `agent` section of a config; linucb by default.
-    store: a SQLite file. It remembers actions, agent, reward_window, default_reward and max_inputs
+    store: a SQLite file. It remembers actions, agent, reward_window, default_reward, feedback and max_inputs
         for later openings that omit them.
     reward_window: seconds (600) after which a decision without a reward counts as default_reward (0).
         With math.inf, such decisions are never learned from or exported.
+    feedback: "clicks" if the service leaves some outcomes unreported, so that silence counts at once, or "all" if it
+        reports every one, so that silence waits for the window. "auto", the default, tells from the rewards' order.
     max_inputs: most numbers and categories that the model tells apart (128, and fewer for a polynomial).
     history: without a store, how many of the latest decisions can be rewarded and exported (100,000).
     seed: makes the draws repeatable. Each opening of a store still draws its own, as does a forked process.
@@ -53,6 +52,7 @@ class Bandit:
         *,
         reward_window: float | None = None,
         default_reward: float | None = None,
+        feedback: Literal["auto", "clicks", "all"] | None = None,
         max_inputs: int | None = None,
         history: int | None = None,
         seed: int | None = None,
@@ -60,10 +60,10 @@ class Bandit:
         _start: SavedAgent | None = None,
     ) -> None:
         given = {"agent": agent, "reward_window": reward_window, "default_reward": default_reward}
-        given |= {"max_inputs": max_inputs, "history": history, "seed": seed, "fsync": fsync}
+        given |= {"feedback": feedback, "max_inputs": max_inputs, "history": history, "seed": seed, "fsync": fsync}
         keywords = plain({name: value for name, value in given.items() if value is not None})
         names = None if actions is None else checks.actions(actions)
-        self._worker = Worker(names, None if store is None else Path(store), keywords, _start)
+        self._worker = Worker(names, None if store is None else checks.path(store, "store"), keywords, _start)
         self._recent: dict[str, tuple[Any, ...]] = {}
 
     @classmethod
@@ -71,7 +71,7 @@ class Bandit:
         """Start from the best agent of a simulated run. `agent` may change its alpha, gamma, epsilon and delta."""
         if "setting" in keywords:
             raise UserError("setting: a bandit run saves only its best setting's agent. Train that setting alone.")
-        start = SavedAgent.read(Path(run).expanduser())
+        start = SavedAgent.read(checks.path(run, "run"))
         own = {name.removeprefix("agent."): v for name, v in start.agent.items() if (name, v) != ("agent.epsilon", 0)}
         changes = keywords.pop("agent", None) or {}
         agent = own | ({"name": changes} if isinstance(changes, str) else dict(changes))
@@ -117,7 +117,7 @@ class Bandit:
 
     def _find(self, decision_id: Any) -> tuple[Any, ...]:
         worker, log = self._worker, self._worker.log
-        parts = _ID.fullmatch(decision_id) if isinstance(decision_id, str) else None
+        parts = DECISION_ID.fullmatch(decision_id) if isinstance(decision_id, str) else None
         row = log.find(int(parts[2])) if parts else None
         if parts and row and row.tag == parts[1]:
             if row.arm >= len(worker.names):
@@ -185,7 +185,7 @@ class Bandit:
             worker.catch_up()
 
     def learn_from(self, table: "Place | pd.DataFrame", **options: Any) -> int:
-        """Learn from logged rounds, and return how many. A table that it has learned from already adds none.
+        """Learn from logged rounds, and return how many were new. A known table or decision_id adds none.
 
         options: the keys of an offpolicy config's `data`, such as action="item", reward="click".
         """
@@ -197,7 +197,7 @@ class Bandit:
         """The log as a table that `task: offpolicy` reads. With a path, also write it as CSV or Parquet."""
         from fa_torch.bandits.live.tables import export_table
 
-        return export_table(self._worker, None if path is None else Path(path).expanduser())
+        return export_table(self._worker, None if path is None else checks.path(path, "path"))
 
     def close(self) -> None:
         """Save a snapshot and let go of the store. Nothing is lost without it, and a later call opens it again."""

@@ -1,8 +1,10 @@
 """What a service may hand to a live bandit, in the plain types that its log stores."""
 
+import os
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,12 @@ def number(value: Any, what: str) -> float:
     if not (value == value and abs(int(value) if isinstance(value, Integral) else float(value)) <= limits.MAGNITUDE):
         raise UserError(f"{what} is {str(value)[:60]}, and should be a finite number within ±{limits.MAGNITUDE:g}.")
     return int(value) if isinstance(value, Integral | np.bool_) else float(value)
+
+
+def path(value: Any, what: str) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise UserError(f"{what} is {repr(value)[:60]}, and should be a path.")
+    return Path(value).expanduser()
 
 
 def _text(value: str, what: str) -> str:

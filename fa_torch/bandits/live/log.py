@@ -1,5 +1,6 @@
 """The record of arms, decisions and rewards, from which every worker's model follows."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -8,15 +9,17 @@ from typing import Any, Literal, NamedTuple
 from fa_torch.bandits.live.checks import Action, Context
 from fa_torch.errors import UserError
 
+DECISION_ID = re.compile(r"([0-9a-f]{12})-([1-9][0-9]{0,17})")  # A tag and a number.
 # listed: by some worker's `actions`. added: by add_action, for every worker. known: only from an imported table.
 Standing = Literal["listed", "added", "known", "retired"]
-# A decision's number, arm and context, its reward or None for none in time, and whether it was imported.
-Event = tuple[int, int, Context, float | None, bool]
+# A decision's number, arm and context, its reward or None for none in time, whether it was imported,
+# and the number of an earlier imported decision whose default reward it replaces, or 0.
+Event = tuple[int, int, Context, float | None, bool, int]
 
 
 class Row(NamedTuple):
     number: int
-    tag: str  # Of the process that made it. With the number, it is the decision's ID.
+    tag: str  # Of the process that made it. With the number, it is the decision's ID. See also `add_imported`.
     time: float
     arm: int
     propensity: float | None  # None for a row of an imported table.
@@ -25,10 +28,21 @@ class Row(NamedTuple):
     reward: float | None
 
 
+class ImportedRow(NamedTuple):
+    number: int
+    arm: int
+    reward: float
+
+
 class Head(NamedTuple):
     rewards: int  # The number of the last reward,
     decisions: int  # and of the last decision.
     arms: int  # A count that rises whenever the arms change.
+
+
+def latest_plausible(now: float, window: float) -> float:
+    """A decision with a later time was made under a wrong clock. It is as old as the one before it."""
+    return now + max(window, 1.0)
 
 
 def repeated(decision_id: str) -> UserError:
@@ -63,8 +77,23 @@ class Log(ABC):
     def find(self, number: int) -> Row | None: ...
 
     @abstractmethod
-    def last_before(self, time: float, start: int, stop: int) -> int:
-        """The end of the run of decisions after `start`, up to `stop`, that were made by this time."""
+    def has_decision(self, tag: str, number: int) -> bool: ...
+
+    @abstractmethod
+    def find_imported(self, decision_id: str) -> ImportedRow | None: ...
+
+    @abstractmethod
+    def remember_imported(self, decision_id: str, row: ImportedRow) -> None: ...
+
+    def add_imported(self, arm: int, context: Context, reward: float, replaces: int) -> int:
+        """Record a row of a table, and return its number. Its tag is the number of a row that it replaces."""
+        number = self.add_decision(str(replaces or ""), 0.0, arm, None, b"", context)
+        self.add_reward("", number, reward)
+        return number
+
+    @abstractmethod
+    def last_expired(self, expiry: float, latest: float, start: int, stop: int) -> int:
+        """The end of the run of decisions after `start`, up to `stop`, whose times are not in (expiry, latest]."""
 
     @abstractmethod
     def events(self, seen: int, rewards: int, settled: int, expired: int) -> Iterable[Event]:
@@ -93,6 +122,8 @@ class MemoryLog(Log):
         self._rewards: dict[int, float] = {}
         self._arms: dict[str, tuple[Action, Standing]] = {}
         self._values: dict[str, Any] = {}
+        self._imported: dict[str, ImportedRow] = {}
+        self._dropped_tags: set[str] = set()
         self._n_rewards = self._n_decisions = self._n_changes = 0
 
     def head(self) -> Head:
@@ -122,20 +153,29 @@ class MemoryLog(Log):
     def find(self, number: int) -> Row | None:
         return Row._make((number, *self._rows[number], self._rewards.get(number))) if number in self._rows else None
 
-    def last_before(self, time: float, start: int, stop: int) -> int:
+    def has_decision(self, tag: str, number: int) -> bool:
+        return self._rows[number][0] == tag if number in self._rows else tag in self._dropped_tags
+
+    def find_imported(self, decision_id: str) -> ImportedRow | None:
+        return self._imported.get(decision_id)
+
+    def remember_imported(self, decision_id: str, row: ImportedRow) -> None:
+        self._imported[decision_id] = row
+
+    def last_expired(self, expiry: float, latest: float, start: int, stop: int) -> int:
         start = max(start, stop - self.history)  # These are about to be dropped, and can wait no longer.
-        while start < stop and self._rows[start + 1][1] <= time:
+        while start < stop and not expiry < self._rows[start + 1][1] <= latest:
             start += 1
         return start
 
     def events(self, seen: int, rewards: int, settled: int, expired: int) -> Iterator[Event]:
         for number in range(settled + 1, expired + 1):
             if number not in self._rewards:
-                yield number, self._rows[number][2], self._rows[number][5], None, False
+                yield number, self._rows[number][2], self._rows[number][5], None, False, 0
 
     def trim(self) -> None:
         for number in range(self.dropped + 1, self._n_decisions - self.history + 1):
-            del self._rows[number]
+            self._dropped_tags.add(self._rows.pop(number)[0])
             self._rewards.pop(number, None)
             self.dropped = number
 

@@ -5,7 +5,7 @@ up to `settled` that had no reward by then. They are saved with the agent, so no
 """
 
 from dataclasses import asdict, dataclass
-from math import comb, inf
+from math import comb
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,10 @@ from safetensors.numpy import load, save
 from fa_torch.bandits.agent import Agent, Problem, kind_of, make_agent
 from fa_torch.bandits.inputs import Input, Vector
 from fa_torch.bandits.live.checks import Context
-from fa_torch.bandits.live.log import Head, Log
+from fa_torch.bandits.live.feedback import FeedbackPattern
+from fa_torch.bandits.live.log import Event, Head, Log
 from fa_torch.bandits.live.vocabulary import Vocabulary
+from fa_torch.bandits.outliers import ExtremeRewards
 from fa_torch.bandits.saved import SavedAgent
 from fa_torch.config.bandit import LiveConfig
 from fa_torch.config.online import ReplayConfig
@@ -23,6 +25,7 @@ from fa_torch.config.online import ReplayConfig
 _INPUTS = 128
 _POLYNOMIAL_TERMS = 600
 _SPARE_INPUTS = 32  # Beyond those of a run.
+_SAMPLE_EVERY = 23  # Contexts, for the usual ranges. A prime, which traffic is unlikely to cycle with.
 _AT_ONCE = ReplayConfig(start=1, size=1)
 
 
@@ -32,10 +35,6 @@ class Counts:
     settled: int = 0
     defaulted: int = 0  # The last decision to have got its default reward.
     imported: int = 0
-    # Of the rewards that the service reported: the lowest, the highest, and whether any was the default.
-    low: float = inf
-    high: float = -inf
-    reports_default: bool = False
     run_rounds: int = 0  # The agent's clock before the first decision.
     run: str = ""  # A hash of the simulated agent that it started from.
 
@@ -76,9 +75,10 @@ class Model:
     def __init__(self, config: LiveConfig, n_arms: int, start: SavedAgent | None = None) -> None:
         self._config, self._default = config, config.default_reward
         inputs = start.inputs if start else []
-        self.vocabulary = Vocabulary(inputs, max(most_inputs(config), len(inputs) + _SPARE_INPUTS if start else 0))
+        most = max(most_inputs(config), len(inputs) + _SPARE_INPUTS if start else 0)
+        self.vocabulary = Vocabulary(inputs, most, bounded=config.agent.name != "ucb")  # A table scales nothing.
         self.agent = self._new_agent(len(start.arms) if start else n_arms)
-        self.counts = Counts()
+        self.counts, self._feedback, self._extremes = Counts(), FeedbackPattern(), ExtremeRewards()
         if start:
             self.agent.restore(start.state)
             self.counts = Counts(run_rounds=start.rounds, run=start.digest)
@@ -91,60 +91,93 @@ class Model:
         if n_arms > self.agent.problem.n_arms:
             self.agent = self.agent.reshaped(self.vocabulary.inputs, n_arms)
 
-    def _learn(self, number: int, arm: int, context: Context, reward: float) -> None:
-        x, familiar = self.vocabulary.encode(context)
-        if not familiar and self.vocabulary.meet(context, self.counts.defaulted):
-            self.agent = self.agent.reshaped(self.vocabulary.inputs, self.agent.problem.n_arms)
-            x = self.vocabulary.encode(context)[0]
+    def _encode_new(self, number: int, context: Context, x: Vector) -> Vector:
+        """The vector of a context that is about to be learned from, after any change of inputs that it causes."""
+        vocabulary, defaulted, sampled = self.vocabulary, self.counts.defaulted, number % _SAMPLE_EVERY == 0
+        x, familiar = vocabulary.encode(context) if x is None else (x, True)
+        if familiar and not sampled:
+            return x
+        before = vocabulary.inputs
+        if dropped := vocabulary.observe_numbers(context, defaulted, sampled):
+            self.agent = self.agent.without_number(vocabulary.inputs)
+        if (dropped or not familiar) and vocabulary.meet(context, defaulted, first=not before):
+            self.agent = self.agent.reshaped(vocabulary.inputs, self.agent.problem.n_arms)
+            new_keys = context.keys() - {entry.key for entry in before}
+            vocabulary.observe_numbers({key: context[key] for key in new_keys}, defaulted, sampled)
+        return x if vocabulary.inputs is before else vocabulary.encode(context)[0]
+
+    def _observe_extreme(self, reward: float) -> None:
+        extremes = self._extremes
+        spoilt = extremes.observe(reward)
+        self._bound_rewards()
+        if spoilt:
+            self.agent.reset_reward_scale(*extremes.mean_and_variance(max(self.counts.seen, self.counts.settled)))
+
+    def _bound_rewards(self) -> None:
+        """The default reward is never clipped, so that a correction takes out exactly what went in."""
+        self.agent.bound_rewards(min(self._extremes.low, self._default), max(self._extremes.high, self._default))
+
+    def _learn(self, number: int, arm: int, context: Context, reward: float, x: Vector = None) -> None:
+        if x is None or number % _SAMPLE_EVERY == 0:
+            x = self._encode_new(number, context, x)
+        extremes = self._extremes
+        if not extremes.inner_low <= reward <= extremes.inner_high:
+            self._observe_extreme(reward)
         self.agent.learn(x, arm, reward, self.counts.run_rounds + number)
+
+    def _correct(self, number: int, arm: int, context: Context, reward: float) -> None:
+        if not self._extremes.inner_low <= reward <= self._extremes.inner_high:
+            self._observe_extreme(reward)
+        x = self.vocabulary.as_of(context, number)
+        self.agent.correct(x, arm, self._default, reward, self.counts.run_rounds + number)
 
     def take_reward(self, number: int, arm: int, context: Context, reward: float, x: Vector = None) -> None:
         """x: the context's vector, if it is still known and held nothing new."""
-        counts = self.counts
-        if not counts.low <= reward <= counts.high:
-            counts.low, counts.high = min(counts.low, reward), max(counts.high, reward)
-        if reward == self._default:
-            counts.reports_default = True
-        if number <= counts.settled:
-            x = self.vocabulary.as_of(context, number)
-            self.agent.correct(x, arm, self._default, reward, counts.run_rounds + number)
-        elif x is None:
-            self._learn(number, arm, context, reward)
+        feedback = self._feedback
+        if feedback.in_order and number > feedback.latest:
+            feedback.latest = number
         else:
-            self.agent.learn(x, arm, reward, counts.run_rounds + number)
+            feedback.observe(number, reward, reward == self._default)
+        if number <= self.counts.settled:
+            self._correct(number, arm, context, reward)
+        else:
+            self._learn(number, arm, context, reward, x)
 
-    def take_imported(self, number: int, arm: int, context: Context, reward: float) -> None:
-        self.counts.imported += 1
-        self._learn(number, arm, context, reward)
-
-    def hears_only_clicks(self, head: Head) -> bool:
-        """Whether silence seems to be the service's way to report the default reward.
-
-        Waiting out the window would then leave the agent with the clicks of recent rounds and none of their misses.
-        """
+    def take_event(self, event: Event) -> None:
+        number, arm, context, reward, imported, replaces = event
         counts = self.counts
-        answered, unanswered = counts.seen - counts.imported, head.decisions - counts.seen
-        return answered > 0 and not counts.reports_default and (counts.low == counts.high or unanswered > answered)
-
-    def read(self, log: Log, head: Head, expiry: float | None) -> None:
-        """Learn the new rewards, and the default reward of unanswered decisions made by the time `expiry`."""
-        counts = self.counts
-        expired = counts.settled if expiry is None else log.last_before(expiry, counts.settled, head.decisions)
-        if head.rewards == counts.seen and expired == counts.settled:
-            return
-        for number, arm, context, reward, imported in log.events(counts.seen, head.rewards, counts.settled, expired):
-            if reward is None:
-                self._learn(number, arm, context, self._default)
-                counts.settled = counts.defaulted = number
-            elif imported:
-                self.take_imported(number, arm, context, reward)
+        if reward is None:
+            self._learn(number, arm, context, self._default)
+            counts.settled = counts.defaulted = number
+        elif not imported:
+            self.take_reward(number, arm, context, reward)
+        else:
+            counts.imported += 1
+            self._feedback.latest = max(self._feedback.latest, number)
+            if replaces:
+                self._correct(replaces, arm, context, reward)
             else:
-                self.take_reward(number, arm, context, reward)
-        counts.seen, counts.settled = head.rewards, max(counts.settled, expired)
+                self._learn(number, arm, context, reward)
+
+    def last_overdue(self, head: Head) -> int:
+        """The last decision whose silence counts as the default reward without waiting for the window."""
+        if self._config.feedback != "auto":
+            return head.decisions if self._config.feedback == "clicks" else 0
+        return self._feedback.last_overdue(head.decisions, self.counts.seen, self.counts.imported)
+
+    def read(self, log: Log, head: Head, expired: int) -> None:
+        """Learn the new rewards, and the default reward of unanswered decisions up to the one numbered `expired`."""
+        counts = self.counts
+        if head.rewards != counts.seen or expired > counts.settled:
+            for event in log.events(counts.seen, head.rewards, counts.settled, expired):
+                self.take_event(event)
+            counts.seen, counts.settled = head.rewards, max(counts.settled, expired)
 
     def snapshot(self) -> tuple[dict[str, Any], bytes]:
         header = {
             "counts": asdict(self.counts),
+            "feedback": asdict(self._feedback),
+            "extremes": asdict(self._extremes),
             "vocabulary": self.vocabulary.state(),
             "arms": self.agent.problem.n_arms,
         }
@@ -154,8 +187,10 @@ class Model:
         """Take on a snapshot, but keep this worker's own random stream."""
         old = self.agent
         self.counts = Counts(**header["counts"])
+        self._feedback, self._extremes = FeedbackPattern(**header["feedback"]), ExtremeRewards(**header["extremes"])
         self.vocabulary.restore(header["vocabulary"])
         self.agent = self._new_agent(header["arms"])
         self.agent.restore(load(arrays))
         self.agent.streams[:] = old.streams
+        self._bound_rewards()
         self.widen(old.problem.n_arms)

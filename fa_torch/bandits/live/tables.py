@@ -8,12 +8,13 @@ from math import inf, nan
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from fa_torch.bandits.live.log import MemoryLog, Row
+from fa_torch.bandits.live.log import DECISION_ID, ImportedRow, MemoryLog, Row, latest_plausible
 from fa_torch.bandits.live.store import Store
 from fa_torch.bandits.live.worker import Worker
-from fa_torch.bandits.logged import OWN_COLUMNS, read_logged
+from fa_torch.bandits.logged import OWN_COLUMNS, Logged, read_logged, reused_id
 from fa_torch.bandits.logged_cells import PREFIX
 from fa_torch.config.keys import from_keywords
 from fa_torch.config.offpolicy import LogConfig
@@ -30,9 +31,13 @@ def _settled(rows: list[Row], window: float) -> list[Row]:
     """
     if window == inf:
         return [row for row in rows if row.reward is not None]
-    expiry = time.time() - window
-    waiting = any(row.reward is None and row.time > expiry for row in rows)
-    return [row for row in rows if row.time <= expiry] if waiting else rows
+    now, times = time.time(), np.array([row.time for row in rows])
+    # Decisions are numbered in the order of their true times, which mends those made under a wrong clock.
+    times[1:-1] = np.median([times[:-2], times[1:-1], times[2:]], axis=0)
+    plausible = times <= latest_plausible(now, window)
+    times = np.maximum.accumulate(np.where(plausible, times, times[plausible.argmax()] if len(rows) else 0.0))
+    expired = int(np.count_nonzero(times <= now - window))
+    return rows[:expired] if any(row.reward is None for row in rows[expired:]) else rows
 
 
 def _column(values: list[Any]) -> Any:
@@ -49,10 +54,13 @@ def _column_name(key: str) -> str:
 def export_table(worker: Worker, path: Path | None) -> pd.DataFrame:
     if path and path.suffix.lower() in (".xlsx", ".xls"):
         raise UserError(f"{path}: an export is written as CSV or Parquet. Name a .csv or .parquet file.")
-    if isinstance(worker.log, Store):
-        if path and path.exists() and path.samefile(worker.log.path):
+    if path and path.exists():
+        if isinstance(worker.log, Store) and path.samefile(worker.log.path):
             raise UserError(f"{path} is the bandit's store. Choose another file for the export.")
-        reader = Store(worker.log.path, fsync=False)  # Of its own, so that other threads carry on meanwhile.
+        if path.suffix.lower() not in ("", ".csv", ".tsv", ".txt", ".parquet"):
+            raise UserError(f"{path} exists and is not a table. Name a .csv or .parquet file for the export.")
+    if isinstance(worker.log, Store):
+        reader = Store(worker.log.path, fsync=False, verify=True)  # Of its own, so that other threads carry on.
         try:
             rows, arms = reader.rows(), reader.arms()
         finally:
@@ -95,26 +103,53 @@ def export_table(worker: Worker, path: Path | None) -> pd.DataFrame:
 def import_table(worker: Worker, table: Any, options: Mapping[str, Any]) -> int:
     with worker.lock:
         inputs, names = worker.model.vocabulary.inputs, list(worker.places)
-    logged = read_logged(table, from_keywords(LogConfig, options), inputs, names, weighted=False)
+    config, default = from_keywords(LogConfig, options), worker.config.default_reward
+    logged = read_logged(table, config, inputs, names, weighted=False, default_reward=default)
     log, name = worker.log, f"imported {logged.fingerprint}"
     with worker.lock:
         if (count := len({spec.name for spec in logged.columns.specs})) > worker.model.vocabulary.most:
             raise UserError(f"The table has {count:,} context columns. Raise max_inputs, or drop some.")
         with log.transaction():
-            if log.get(name):
+            known = log.get(name)  # The count of its rows, or "by ID" if they are recognised one by one.
+            if known and (known != "by ID" or not any(logged.ids)):
                 return 0
+            rows = _unlearned_rows(worker, logged, skip_anonymous=bool(known))
             worker.enrol(logged.arms, "known")
-            places = {str(arm): place for place, (arm, _) in enumerate(log.arms())}
-            if isinstance(log, MemoryLog):
-                worker.catch_up()
-            rounds = zip(logged.contexts(), logged.actions.tolist(), logged.rewards.tolist(), strict=True)
-            for context, action, reward in rounds:
-                arm = places[logged.arms[action]]
-                number = log.add_decision("", 0.0, arm, None, b"", context)
-                position = log.add_reward("", number, reward)
-                if isinstance(log, MemoryLog):  # A store's rows are learned once they are committed.
-                    worker.model.take_imported(number, arm, context, reward)
-                    worker.model.counts.seen = position
-            log.put(name, len(logged.rewards))
+            _append_rows(worker, logged, rows)
+            log.put(name, "by ID" if any(logged.ids) else len(logged.rewards))
         worker.catch_up()
-    return len(logged.rewards)
+    return sum(not replaces for replaces in rows.values())
+
+
+def _unlearned_rows(worker: Worker, logged: Logged, skip_anonymous: bool) -> dict[int, int]:
+    """Each row with something new, and the number of the imported decision whose default reward it replaces, or 0."""
+    log = worker.log
+    rows: dict[int, int] = {}
+    names = [str(name) for name, _ in log.arms()]
+    for row, decision_id in enumerate(logged.ids):
+        if not decision_id:
+            rows |= {} if skip_anonymous else {row: 0}
+        elif earlier := log.find_imported(decision_id):
+            if names[earlier.arm] != logged.arms[logged.actions[row]]:
+                raise reused_id(logged.table, row, decision_id)
+            if earlier.reward == worker.config.default_reward != logged.rewards[row]:
+                rows[row] = earlier.number
+        elif not ((parts := DECISION_ID.fullmatch(decision_id)) and log.has_decision(parts[1], int(parts[2]))):
+            rows[row] = 0
+    return rows
+
+
+def _append_rows(worker: Worker, logged: Logged, rows: dict[int, int]) -> None:
+    log = worker.log
+    places = {str(arm): place for place, (arm, _) in enumerate(log.arms())}
+    if isinstance(log, MemoryLog):
+        worker.catch_up()
+    for row, context in enumerate(logged.contexts()):
+        if row in rows:
+            arm, reward = places[logged.arms[logged.actions[row]]], float(logged.rewards[row])
+            number = log.add_imported(arm, context, reward, rows[row])
+            if logged.ids[row]:
+                log.remember_imported(logged.ids[row], ImportedRow(number, arm, reward))
+            if isinstance(log, MemoryLog):  # A store's rows are learned once they are committed.
+                worker.model.take_event((number, arm, context, reward, True, rows[row]))
+                worker.model.counts.seen += 1

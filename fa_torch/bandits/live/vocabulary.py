@@ -2,11 +2,13 @@
 
 A number, or one of a key's first categories, gets an input at once. Further categories must recur first.
 When the inputs run out, a newcomer replaces the rarest one, if it has lately been twice as common.
+A number outside its usual range counts as one of two categories of its key, and so cannot distort the scale.
 """
 
 from array import array
 from collections import Counter
-from math import isnan, nan
+from dataclasses import asdict
+from math import inf, isnan, nan
 from typing import Any
 
 import xxhash
@@ -15,17 +17,22 @@ from fa_torch import limits
 from fa_torch.bandits.inputs import Input, Vector
 from fa_torch.bandits.live import checks
 from fa_torch.bandits.live.checks import Context
+from fa_torch.bandits.outliers import UsualRange
 from fa_torch.errors import UserError
 
 _FIRST_LEVELS = 16
 _RECURRENCES = 3
 _SIGHTINGS = 16_384  # After this many sightings of newcomers, all counts are halved.
 _HIGH, _LOW = limits.MAGNITUDE, -limits.MAGNITUDE
+_NO_SLOT = (0, inf, -inf)
+_ABOVE, _BELOW = "\0above", "\0below"  # The categories of outliers.
 
 
 class Vocabulary:
-    def __init__(self, inputs: list[Input], most: int) -> None:
-        self.most = most
+    def __init__(self, inputs: list[Input], most: int, bounded: bool = True) -> None:
+        """bounded: whether to look out for outliers."""
+        self.most, self._bounded = most, bounded
+        self._ranges: dict[str, UsualRange] = {}
         self._since = dict.fromkeys(inputs, 0)  # The last decision to get its default reward before each came.
         self._uses = dict.fromkeys((entry for entry in inputs if not _is_flag(entry)), _RECURRENCES)
         self._waiting: dict[int, int] = {}  # Counts of newcomers, by a hash, so that long text takes no room.
@@ -36,6 +43,7 @@ class Vocabulary:
         self.inputs = list(self._since)
         places = list(enumerate(self.inputs))
         self._numbers = {entry.key: at for at, entry in places if entry.is_number}
+        self._number_slots = {key: (at, *self._familiar_range(key)) for key, at in self._numbers.items()}
         self._levels = {(entry.key, entry.level): at for at, entry in places if entry.kind == "level"}
         self._flags = [(at, self._numbers[e.key], e.kind == "missing") for at, e in places if _is_flag(e)]
         self._unflagged = self._numbers.keys() - {entry.key for entry in self.inputs if _is_flag(entry)}
@@ -43,24 +51,56 @@ class Vocabulary:
         self._blank = array("d", [nan if entry.is_number else 0.0 for entry in self.inputs])
         self._roomy = 4 * len(self._uses) < 3 * self.most  # Until then, nothing needs counting.
 
+    def _familiar_range(self, key: str) -> tuple[float, float]:
+        """The values that `observe_numbers` need not see."""
+        usual = self._ranges.get(key) or UsualRange()
+        if self._bounded and usual.wants_every_value:
+            return inf, -inf
+        low, high = (usual.recent[0],) * 2 if usual.changes == 1 else usual.bounds()
+        return max(low, _LOW), min(high, _HIGH)
+
     def encode(self, context: Context) -> tuple[Vector, bool]:
-        """The vector of a checked context, and whether `meet` can be skipped. Raises TypeError on any other."""
-        x, familiar, numbers, levels = self._blank[:], self._roomy, self._numbers, self._levels
+        """The vector of a checked context, and whether it held nothing new. Raises TypeError on any other."""
+        x, familiar, numbers, levels = self._blank[:], self._roomy, self._number_slots, self._levels
+        value: Any
         for key, value in context.items():
             kind = type(value)
             if kind is str:
-                place, value = levels.get((key, value)), 1.0  # type: ignore[arg-type]
-            elif (kind is float or kind is int) and _LOW <= value <= _HIGH:  # type: ignore[operator]
-                place = numbers.get(key)
-            else:
+                if (place := levels.get((key, value))) is None:
+                    familiar = False
+                else:
+                    x[place] = 1.0
+            elif kind is not float and kind is not int:
                 raise TypeError
-            if place is None:
-                familiar = False
             else:
-                x[place] = value  # type: ignore[assignment]
+                place, low, high = numbers.get(key, _NO_SLOT)
+                if low <= value <= high:
+                    x[place] = value
+                elif _LOW <= value <= _HIGH:
+                    familiar = False
+                    if key in numbers:
+                        self._encode_unusual(x, key, value)
+                else:
+                    raise TypeError
+        if self._flags:
+            self._set_flags(x)
+        return x, familiar and context.keys() >= self._unflagged
+
+    def _outlier_level(self, key: str, value: float, decision: float = inf) -> tuple[str | None, float]:
+        """An outlier's category, or None, and the value clipped to the usual range."""
+        low, high = self._ranges[key].bounds(decision) if key in self._ranges else (-inf, inf)
+        return (_BELOW, low) if value < low else (_ABOVE, high) if value > high else (None, value)
+
+    def _encode_unusual(self, x: Vector, key: str, value: float, decision: float = inf) -> None:
+        level, clipped = self._outlier_level(key, value, decision)
+        if level and (key, level) in self._levels:
+            x[self._levels[key, level]] = 1.0
+        else:
+            x[self._numbers[key]] = clipped
+
+    def _set_flags(self, x: Vector) -> None:
         for flag, place, if_missing in self._flags:
             x[flag] = isnan(x[place]) == if_missing
-        return x, familiar and context.keys() >= self._unflagged
 
     def read(self, given: Any) -> tuple[Context, Vector, bool]:
         """Check a service's context. Returns a copy of it, and what `encode` does."""
@@ -78,22 +118,49 @@ class Vocabulary:
 
     def as_of(self, context: Context, decision: int) -> Vector:
         """The vector as it was when this decision got its default reward."""
-        x = self.encode(context)[0]
+        x = self.encode({key: value for key, value in context.items() if isinstance(value, str)})[0]
+        for key, value in context.items():
+            if key in self._numbers and not isinstance(value, str):
+                self._encode_unusual(x, key, value, decision)
+        self._set_flags(x)
         if max(self._since.values(), default=0) >= decision:
             for place, since in enumerate(self._since.values()):
                 if since >= decision:
                     x[place] = self._blank[place]
         return x
 
-    def meet(self, context: Context, defaulted: int) -> bool:
+    def observe_numbers(self, context: Context, defaulted: int, sampled: bool) -> bool:
+        """Update the usual ranges. Returns whether a number that was learned at a wrong scale lost its input.
+
+        sampled: whether this context is one of those that represent the stream. Of others, only early values count.
+        """
+        dropped = changed = False
+        for key, value in context.items() if self._bounded else ():
+            if isinstance(value, str) or key not in self._numbers:
+                continue
+            usual = self._ranges.get(key) or self._ranges.setdefault(key, UsualRange())
+            if (early := usual.wants_every_value or usual.changes == 1) or sampled:
+                history = usual.history
+                if usual.observe(value, defaulted):
+                    self._remove(self.inputs[self._numbers[key]])
+                    dropped = True
+                if early or usual.history is not history:
+                    changed |= self._familiar_range(key) != self._number_slots[key][1:]
+        if dropped or changed:
+            self._index()
+        return dropped
+
+    def meet(self, context: Context, defaulted: int, first: bool) -> bool:
         """Count a context that is about to be learned from. Returns whether the inputs changed.
 
-        defaulted: the last decision to have got its default reward.
+        defaulted: the last decision to have got its default reward. first: whether there were never any inputs.
         """
-        before, first = self.inputs, not self.inputs
+        before = self.inputs
         added = [Input("missing", key) for key in sorted(self._unflagged - context.keys())]
         newcomers = []
         for key, value in context.items():
+            if key in self._numbers and not isinstance(value, str):
+                value = self._outlier_level(key, value)[0] or value
             place = self._levels.get((key, value)) if isinstance(value, str) else self._numbers.get(key)
             if place is not None:
                 self._uses[before[place]] += 1
@@ -129,19 +196,27 @@ class Vocabulary:
         if count <= 2 * (min(self._uses.values()) + _RECURRENCES):
             return False
         rarest = min(self._uses, key=self._uses.__getitem__)
-        del self._uses[rarest], self._since[rarest]
-        for kind in ("missing", "present") if rarest.is_number else ():
-            self._since.pop(Input(kind, rarest.key), None)
+        self._remove(rarest)
+        if rarest.is_number:
+            self._ranges.pop(rarest.key, None)
         return True
+
+    def _remove(self, entry: Input) -> None:
+        del self._uses[entry], self._since[entry]
+        for kind in ("missing", "present") if entry.is_number else ():
+            self._since.pop(Input(kind, entry.key), None)
 
     def state(self) -> dict[str, Any]:
         rows = [[*entry, since, self._uses.get(entry)] for entry, since in self._since.items()]
-        return {"inputs": rows, "waiting": list(self._waiting.items()), "sightings": self._sightings, "most": self.most}
+        ranges = {key: asdict(usual) for key, usual in self._ranges.items()}
+        counts = {"waiting": list(self._waiting.items()), "sightings": self._sightings, "most": self.most}
+        return {"inputs": rows, "ranges": ranges, **counts}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._since = {Input(*row[:3]): row[3] for row in state["inputs"]}
         self._uses = {Input(*row[:3]): row[4] for row in state["inputs"] if row[4] is not None}
         self._waiting, self._sightings, self.most = dict(state["waiting"]), state["sightings"], state["most"]
+        self._ranges = {key: UsualRange(**fields) for key, fields in state["ranges"].items()}
         self._index()
 
 

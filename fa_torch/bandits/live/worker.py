@@ -17,7 +17,7 @@ from fa_torch import limits
 from fa_torch.arrays import Array
 from fa_torch.bandits.live import checks
 from fa_torch.bandits.live.checks import Action
-from fa_torch.bandits.live.log import Head, Log, MemoryLog, Standing
+from fa_torch.bandits.live.log import Head, Log, MemoryLog, Standing, latest_plausible
 from fa_torch.bandits.live.model import Model, check_size, warm_up
 from fa_torch.bandits.live.store import Store
 from fa_torch.bandits.saved import SavedAgent
@@ -30,7 +30,7 @@ DELAY_SECONDS = 0.05  # A call reads the log if the last reading is older than t
 DELAY_CALLS = 16  # or this many decisions ago.
 _SNAPSHOT_EVENTS = 10_000
 _KEPT_OFFERS = 256
-_REMEMBERED = ("agent", "reward_window", "default_reward", "max_inputs")  # By a store, for openings that omit them.
+_REMEMBERED = ("agent", "reward_window", "default_reward", "feedback", "max_inputs")  # For later openings of a store.
 _CHOICE_KEYS = ("alpha", "gamma", "epsilon", "delta")  # They change how an agent chooses, but not what it learns.
 
 
@@ -42,7 +42,10 @@ class Offer(NamedTuple):
 
 
 def read_config(keywords: Mapping[str, Any]) -> LiveConfig:
-    return keys.from_keywords(LiveConfig, keywords, LiveConfig.defaults)
+    config = keys.from_keywords(LiveConfig, keywords, LiveConfig.defaults)
+    if config.feedback == "clicks" and config.reward_window == inf:
+        raise UserError('feedback="clicks" counts silence, which an infinite reward_window forbids. Change one.')
+    return config
 
 
 def model_name(config: LiveConfig) -> str:
@@ -93,7 +96,7 @@ class Worker:
                 self.log.set_arm(name, "listed")
         self._listed = {str(name): name for name in actions or stored["actions"]}
         if not self._listed:
-            raise UserError("actions is required, because the store holds no bandit yet.")
+            raise UserError(f"actions is required, because {self.log} holds no bandit: it is new, or damaged.")
         remembered = {name: keywords[name] for name in _REMEMBERED if name in keywords}
         opened = {"count": stored["count"] + 1, "actions": actions if listed else stored["actions"]}
         self.log.put("opened", opened | {"keywords": remembered})
@@ -149,7 +152,7 @@ class Worker:
         self._arm_changes = head.arms
 
     def catch_up(self, eager: bool = False) -> None:
-        """Read the log. eager: if the service reports only clicks, count unanswered decisions without waiting."""
+        """Read the log. eager: also count the unanswered decisions that are overdue, though inside the window."""
         log, model, now, window = self.log, self.model, time.time(), self.config.reward_window
         if isinstance(log, Store):
             self._follow_snapshot(log)
@@ -157,12 +160,14 @@ class Worker:
         head = log.head()
         if head.arms != self._arm_changes:
             self._read_arms(head)
-        if eager and window < inf and model.hears_only_clicks(head):
-            model.read(log, head, inf)
-        else:
-            model.read(log, head, now - window if window < inf else None)
-            if eager and window < inf and model.hears_only_clicks(head):
-                model.read(log, head, inf)
+        expired = model.counts.settled
+        if window < inf and expired < head.decisions:
+            expired = log.last_expired(now - window, latest_plausible(now, window), expired, head.decisions)
+        if eager and window < inf and expired < head.decisions:
+            if head.rewards != model.counts.seen:  # New rewards may show that more is overdue.
+                model.read(log, head, max(expired, model.last_overdue(head)))
+            expired = max(expired, model.last_overdue(head))
+        model.read(log, head, expired)
         self._intact, self.due_at = True, time.monotonic() + DELAY_SECONDS
         if eager:
             self.calls_left = DELAY_CALLS

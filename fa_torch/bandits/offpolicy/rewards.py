@@ -1,9 +1,12 @@
 """The cross-fitted reward model: a ridge regression for each arm, whose penalty the held-out rows choose."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fa_torch import limits
 from fa_torch.arrays import Array
+from fa_torch.bandits.outliers import clip_isolated
 from fa_torch.data.columns import Columns
 from fa_torch.data.encoding import Encoder, batches
 from fa_torch.devices import require_memory
@@ -19,6 +22,7 @@ def design(columns: Columns, degree: int) -> Array:
     rows = np.arange(len(columns))
     if degree == 0 or not columns.specs:
         return np.ones((len(rows), 1))
+    columns = replace(columns, numbers=clip_isolated(columns.numbers))
     encoder = Encoder.fit(columns, rows)
     table = factors([(), *all_terms(encoder.width, degree)], encoder.width)
     if len(table) > limits.RIDGE_TERMS:

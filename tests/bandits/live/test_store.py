@@ -176,3 +176,80 @@ def test_files_that_are_not_a_bandits_are_refused_and_left_alone(tmp_path, path)
         database.execute("PRAGMA user_version = 99")
     with pytest.raises(ValueError, match="format 99"):
         Bandit(["a"], store=path)
+
+
+@pytest.mark.parametrize("bad", [3, b"ads.db", "", ["ads.db"]])
+def test_a_store_that_is_no_path_is_refused(bad):
+    with pytest.raises(ValueError, match=r"store is .* should be a path"):
+        Bandit(["a"], store=bad)
+
+
+def test_an_export_replaces_no_other_store(tmp_path, path):
+    Bandit(["a"], store=path).close()
+    with pytest.raises(ValueError, match="not a table"):
+        Bandit(["a"]).export(path)
+
+
+def overwrite(find, replacement):
+    def damage(path):
+        data = path.read_bytes()
+        start = find(data)
+        path.write_bytes(data[:start] + replacement + data[start + len(replacement) :])
+
+    return damage
+
+
+def execute(statement):
+    def damage(path):
+        with closing(sqlite3.connect(path, isolation_level=None)) as database:
+            database.execute(statement)
+
+    return damage
+
+
+DAMAGE = {
+    **{f"cut to {n}": lambda path, n=n: os.truncate(path, n % path.stat().st_size) for n in (-1, -4096, 5000, 50, 0)},
+    "header": overwrite(lambda data: 0, bytes(100)),
+    "schema": overwrite(lambda data: data.index(b"CREATE TABLE"), b"\xff" * 40),
+    "a page": overwrite(lambda data: data.rindex(b'"site"') // 4096 * 4096, bytes(4096)),
+    "a context": overwrite(lambda data: data.rindex(b'"site"'), b"\xff\xfe"),
+    "a table": execute("DROP TABLE rewards"),
+    "a row": execute("DELETE FROM decisions WHERE number = 7"),
+    "the last reward": execute("DELETE FROM rewards WHERE number = 300"),
+    "settings": execute("UPDATE settings SET value = '{'"),
+    "a snapshot": execute("UPDATE snapshots SET arrays = zeroblob(length(arrays))"),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_store_is_named_as_damaged(path, kind):
+    with Bandit(["a", "b"], store=path) as bandit:
+        serve(bandit, 300)
+    DAMAGE[kind](path)
+    with pytest.raises(ValueError, match=r"ads\.db.* damaged"):
+        Bandit(store=path)
+
+
+def test_no_other_connection_can_commit_during_a_checkpoint_and_the_log_stays_short(path, monkeypatch):
+    connect, locked = sqlite3.connect, []
+
+    def trace(statement):
+        if "wal_checkpoint" in statement:
+            with closing(connect(path, timeout=0)) as other:
+                try:
+                    other.execute("BEGIN IMMEDIATE")
+                    locked.append(False)
+                except sqlite3.OperationalError:
+                    locked.append(True)
+
+    def traced(*arguments, **keywords):
+        connections.append(connect(*arguments, **keywords))
+        connections[-1].set_trace_callback(trace)
+        return connections[-1]
+
+    connections = []
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    serve(bandit := Bandit(["a", "b"], store=path), 3000)
+    assert len(locked) > 5 and all(locked)
+    assert {connection.execute("PRAGMA wal_autocheckpoint").fetchone() for connection in connections} == {(0,)}
+    assert os.path.getsize(f"{path}-wal") < 6e6 and len(bandit.export()) == 3000
