@@ -27,14 +27,27 @@ class ColumnSpec:
     span: tuple[float, ...] = ()  # The least and the greatest number in training, if known.
     empty: bool = False  # No training row had a value, so new cells are not read.
 
+    @property
+    def peak(self) -> float:
+        """The largest absolute value in training, or 0 if none is known."""
+        return max(-self.span[0], self.span[1]) if self.span else 0.0
+
     def stated(self) -> dict[str, object]:
         """The fields that are not at their defaults."""
         return {name: value for name, value in vars(self).items() if value or name == "name"}
 
     def __post_init__(self) -> None:
-        for name in ("missing", "levels", "span"):
-            if type(values := getattr(self, name)) is not tuple:  # JSON hands back lists.
-                object.__setattr__(self, name, tuple(values))
+        # JSON hands back lists.
+        if type(self.missing) is not tuple or type(self.levels) is not tuple or type(self.span) is not tuple:
+            for name in ("missing", "levels", "span"):
+                object.__setattr__(self, name, tuple(getattr(self, name)))
+
+
+def _extremes(extreme: np.ufunc, numbers: Array) -> Array:
+    """Of each column, or NaN if it has no value."""
+    if numbers.shape[1] < 8:  # NumPy is slow to reduce across short rows.
+        return np.array([extreme.reduce(column, initial=np.nan) for column in numbers.T])
+    return np.asarray(extreme.reduce(numbers, axis=0, initial=np.nan))
 
 
 @dataclass(frozen=True)
@@ -63,7 +76,7 @@ class Columns:
     def measured(self) -> tuple["Columns", list[str]]:
         """Training columns with their spans, and the names of those made constant as they varied only by rounding."""
         numbers = self.numbers
-        low, high = (extreme.reduce(numbers, axis=0, initial=np.nan) for extreme in (np.fmin, np.fmax))
+        low, high = _extremes(np.fmin, numbers), _extremes(np.fmax, numbers)
         if constants := rounded_constants(numbers, low, high):
             numbers = numbers.copy(order="K")  # They may be the caller's own array.
         for place, value in constants.items():

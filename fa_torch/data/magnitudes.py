@@ -10,7 +10,7 @@ def require_magnitudes(specs: Iterable[ColumnSpec], exponent: float, purpose: st
     """Each column's largest absolute value must be 0, or lie between 10^-exponent and 10^exponent."""
     bound, faults = 10.0**exponent, []
     for spec in specs:
-        peak = max(map(abs, spec.span), default=0.0)
+        peak = spec.peak
         if peak > bound:
             faults.append(f"{spec.name} reaches {peak:.3g}, which is too large{purpose}: the limit is {bound:.3g}.")
         elif 0 < peak < 1 / bound:

@@ -12,11 +12,11 @@ _EXAMPLES = 3
 
 
 def _usual_range(spec: ColumnSpec) -> tuple[float, float]:
-    """The training range, with its own width added on each side. A constant is allowed float32's rounding."""
+    """The training range, with half its width added on each side. A constant is allowed float32's rounding."""
     if not spec.span:
         return -np.inf, np.inf
     low, high = spec.span
-    margin = high - low or 1e-6 * abs(high)
+    margin = (high - low) / 2 or 1e-6 * abs(high)
     return low - margin, high + margin
 
 

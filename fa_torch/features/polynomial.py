@@ -60,6 +60,8 @@ def quoted(name: str) -> str:
 
 def spell(term: Term, names: Sequence[str]) -> str:
     """Such as a^2*b."""
+    if len(term) == 1:  # Most terms of a wide model.
+        return names[term[0]]
     powers = {i: term.count(i) for i in term}
     return "*".join(names[i] if power == 1 else f"{names[i]}^{power}" for i, power in powers.items())
 

@@ -3,7 +3,6 @@
 from math import log10
 
 from fa_torch.config.supervised import SupervisedConfig
-from fa_torch.data.columns import ColumnSpec
 from fa_torch.data.magnitudes import require_magnitudes
 from fa_torch.data.splits import NON_TEST
 from fa_torch.supervised.problem import Problem
@@ -11,10 +10,6 @@ from fa_torch.supervised.problem import Problem
 _FLOAT64 = 290  # Leaves room for a sum over rows, and for a spread far below the values.
 _TARGET = 45  # Squared errors must fit in a report's plots, and their intervals take fourth powers.
 _SQUARED = {"float64": 140, "float32": 15}  # Of values that are squared as they are.
-
-
-def _exponent(spec: ColumnSpec) -> float:
-    return log10(max(map(abs, spec.span), default=0) or 1)
 
 
 def check_units(problem: Problem, config: SupervisedConfig) -> None:
@@ -31,5 +26,5 @@ def check_units(problem: Problem, config: SupervisedConfig) -> None:
     if not config.data.standardize:  # Under gradient descent, a power that overflows is only a member that diverges.
         require_magnitudes(data.inputs.specs, squared / degree if exact else squared, " without data.standardize")
     if model.is_linear:  # A coefficient is in the target's unit over a power of the input's.
-        room = _FLOAT64 - max(abs(_exponent(spec)) for spec in data.targets)
+        room = _FLOAT64 - max(abs(log10(spec.peak or 1)) for spec in data.targets)
         require_magnitudes(data.inputs.specs, room / degree, f" for coefficients of degree {degree}")

@@ -27,11 +27,11 @@ def test_the_command_counts_unfamiliar_cells_by_column_over_all_chunks(shops, tr
     run = train(frame=shops, data={"target": "y"})
     monkeypatch.setattr(predictor, "_CHUNK_CELLS", 1)
     new = pd.concat([shops] * 30, ignore_index=True).assign(remark="closed", open="yes")
-    new.loc[0, ["land", "size"]] = "fr", 29.0
+    new.loc[0, ["land", "size"]] = "fr", 24.0
     new.to_csv(tmp_path / "new.csv", index=False)
     assert cli("predict", run.path, tmp_path / "new.csv")[::2] == (0, "")
 
-    new.loc[[1, 2, 2000], "land"], new.loc[[5, 2300], "size"] = "Spain", [31.0, -1.0]
+    new.loc[[1, 2, 2000], "land"], new.loc[[5, 2300], "size"] = "Spain", [26.0, 4.0]
     new.to_csv(tmp_path / "new.csv", index=False)
     assert cli("predict", run.path, tmp_path / "new.csv")[2].splitlines() == [
         "land: 3 rows have a level unseen in training ('Spain').",

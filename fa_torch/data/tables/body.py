@@ -37,6 +37,7 @@ def _values(cells: Arrow) -> Array:
     return numbers.parse(digits, numbers.shown_mark(digits) or ".")
 
 
+@np.errstate(over="ignore", invalid="ignore")  # A sum that overflows equals no cell.
 def _sums_up(column: Arrow, labelled: bool) -> bool:
     """Whether the last cell is the sum of those above or, beside a label, their mean."""
     end = _values(column[-50:])
