@@ -31,7 +31,7 @@ def _is_code(value: float, rest: Array) -> bool:
 
 
 def _codes_in(values: Array) -> list[float]:
-    rest, codes = np.sort(values[~np.isnan(values)]), []
+    rest, codes = np.sort(values[~np.isnan(values)]), list[float]()
     fewest = max(3, len(rest) // 1000)
     if len(rest) < 3 * fewest or (rest[0] != rest[fewest - 1] and rest[-1] != rest[-fewest]):
         return []

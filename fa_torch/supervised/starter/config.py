@@ -20,7 +20,7 @@ from fa_torch.errors import UserError
 from fa_torch.supervised.held_out import read_times, strata_of
 from fa_torch.supervised.starter.columns import Column, named_as_code, named_as_id
 from fa_torch.supervised.starter.roles import Roles, judge, read_columns
-from fa_torch.supervised.starter.sweep import grids, max_categories
+from fa_torch.supervised.starter.sweep import grids, level_limits
 from fa_torch.supervised.verdict import RARE
 
 
@@ -113,8 +113,9 @@ def starter(path: Path, targets: list[str], overrides: Sequence[str]) -> str:
         reasons["types"] = "Codes, whose order means nothing."
     table.options = options = keys.validate(DataConfig, given | {"drop": list(roles.dropped)})
     data = dataset.from_table(table, targets, roles.classify, positive=options.positive, group=roles.group)
-    if "max_categories" not in own and (most := max_categories(data, options.max_categories)) > options.max_categories:
-        given["max_categories"], reasons["max_categories"] = most, "Many levels have enough rows to learn from."
+    if not own.keys() & {"max_categories", "min_category_rows"}:
+        given |= (limits := level_limits(data, options))
+        reasons |= dict.fromkeys(limits, "So that few levels are pooled.")
     if len(data.classes) == 2 and options.positive is None:
         given["positive"], reasons["positive"] = data.classes[1], f"The rarer class: {data.y.mean():.1%} of the rows."
 
@@ -127,7 +128,7 @@ def starter(path: Path, targets: list[str], overrides: Sequence[str]) -> str:
         lines += ["  drop:", *(f"    - {text.inline(name)}  {_comment(why)}" for name, why in roles.dropped.items())]
     if len(data.classes) == 2 and data.y.mean() < RARE:
         lines.append("threshold: auto  # At 0.5, a rare class would hardly ever be predicted.")
-    fit, sweep = grids(data, given.get("max_categories", options.max_categories))
+    fit, sweep = grids(data, keys.validate(DataConfig, given))
     lines += [*_validation(roles, table, data), f"fit: {text.inline(fit)}  # For gradient descent.", "sweep:"]
     for remark, grid in sweep:
         lines.append(f"  {_comment(remark)}")

@@ -5,41 +5,49 @@ from typing import Any
 
 import numpy as np
 
+from fa_torch.config.supervised import DataConfig
 from fa_torch.data.dataset import Dataset
 from fa_torch.data.encoding import fit_levels
 
 _NETWORK_OPERATIONS = 6e11  # Of one member: a few seconds.
-_ENCODED_VALUES = 2**26  # Rows times encoded columns. Each fold holds that many in memory.
-_WIDEST = 4000
-_WIDEST_NEWTON = 1000  # Each step of an exact logistic fit costs rows x width².
+_ENCODED_VALUES = 2**28  # Rows times encoded columns. A fold holds that many in memory: 1 GiB.
+_WIDEST = 8000
+_WIDEST_EXACT = 2000  # An exact fit costs rows x width², and a logistic one that much for each step.
 
 
-def _width(data: Dataset, most_levels: int) -> int:
-    levels = fit_levels(data.inputs, np.arange(len(data)), most=most_levels)
+def _width(data: Dataset, min_rows: int, most: int) -> int:
+    levels = fit_levels(data.inputs, np.arange(len(data)), min_rows, most)
     return len(data.inputs.number_names) + sum(len(own.names) for own in levels)
 
 
-def max_categories(data: Dataset, default: int) -> int:
-    """The fewest one-hot columns per column that pool no common level, or the most that time and memory allow."""
-    best, widest = default, min(_WIDEST, _ENCODED_VALUES // len(data))
-    for most in (150, 200, 250, 300, 400, 500, 700, 1000, 1500, 2000, 3000, _WIDEST):
-        if not _width(data, best) < _width(data, most) <= widest:
-            break
-        best = most
-    return best
+def level_limits(data: Dataset, options: DataConfig) -> dict[str, int]:
+    """The keys of `data` to change so that few levels are pooled, as far as time and memory allow."""
+    min_rows, best, widest = (
+        options.min_category_rows,
+        options.max_categories,
+        min(_WIDEST, _ENCODED_VALUES // len(data)),
+    )
+    for most in (150, 200, 300, 500, 700, 1000, 1500, 2000, 3000, 5000, _WIDEST):
+        if most > best and _width(data, min_rows, best) < _width(data, min_rows, most) <= widest:
+            best = most
+    if best == options.max_categories:
+        return {}
+    if 1.25 * _width(data, min_rows, best) < _width(data, 3, _WIDEST) <= widest:  # Many codes have only a few rows.
+        return {"max_categories": _WIDEST, "min_category_rows": 3}
+    return {"max_categories": best}
 
 
-def grids(data: Dataset, most_levels: int) -> tuple[dict[str, Any], list[tuple[str, dict[str, list[Any]]]]]:
+def grids(data: Dataset, options: DataConfig) -> tuple[dict[str, Any], list[tuple[str, dict[str, list[Any]]]]]:
     """How networks train, and each grid of the sweep with a remark."""
-    n_rows = len(data)
-    width = _width(data, most_levels)
+    n_rows, width = len(data), _width(data, options.min_category_rows, options.max_categories)
     both = ["none", "quantile"] if data.inputs.number_names else ["none"]
     found: list[tuple[str, dict[str, list[Any]]]] = []
     linear: dict[str, list[Any]] = {"model": [{"name": "linear"}], "fit.l2": ["auto"]}
     if data.classes and n_rows * (width * data.n_out) ** 2 >= 3e10:
         linear["fit.l2"] = [1e-2, 1e-4]
-    if data.classes and width > _WIDEST_NEWTON:
-        linear |= {"fit.l2": [1e-4, 1e-5], "fit.method": ["adam"]}
+    many_levels = width - len(data.inputs.number_names) > _WIDEST_EXACT / (2 if data.classes else 1)
+    if many_levels:
+        linear |= {"fit.l2": [1e-4, 2e-5, 4e-6], "fit.method": ["adam"], "fit.lr": [0.01], "fit.epochs": [15]}
     found.append(("Linear, with ridge penalties.", linear))
 
     # An exact fit costs rows x parameters², and a logistic one many times that.
@@ -58,6 +66,8 @@ def grids(data: Dataset, most_levels: int) -> tuple[dict[str, Any], list[tuple[s
     fit = {"lr": 3e-3, "batch_size": batch, "epochs": epochs, "schedule": "cosine"}
     network: dict[str, list[Any]] = {"model": [{"name": "mlp", "hidden": hidden}], "data.transform": both}
     decays = [0.2] if n_rows > 100_000 else [0.1, 0.3] if large else [0.01, 0.3, 1.0, 3.0]
+    if many_levels and large:  # A network soon learns rare levels by heart.
+        network["fit.epochs"], decays = sorted({2, 3, epochs}), decays[-1:]
     found.append(
         ("ReLU networks. quantile gives skewed inputs a normal shape.", network | {"fit.weight_decay": decays})
     )
