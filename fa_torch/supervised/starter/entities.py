@@ -1,5 +1,6 @@
 """Find the unit that rows share, such as a patient, which a model could recognise instead of learning."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,9 +27,14 @@ def _is_label(column: Column) -> bool:
     return column.kind == "category" or named_as_id(column.name) or named_as_code(column.name)
 
 
+def _names_people(column: Column) -> bool:
+    addresses = sum(re.fullmatch(r"\S+@\S+\.\w+", level) is not None for level in column.levels[:100])
+    return named_as_person(column.name) or addresses > len(column.levels[:100]) / 2
+
+
 def _as_entity(column: Column, target: Array, measured: Array, distinct_rows: Array) -> Entity | None:
     """target and measured: the scores of the targets, and of the other inputs of numbers."""
-    is_label, is_person = _is_label(column), named_as_person(column.name)
+    is_label, is_person = _is_label(column), _names_people(column)
     own = column
     if not is_label and len(distinct_rows) < len(target):  # Among copies, any number would pass for an ID.
         own, target, measured = column.take(distinct_rows), target[distinct_rows], measured[distinct_rows]
@@ -47,16 +53,20 @@ def _as_entity(column: Column, target: Array, measured: Array, distinct_rows: Ar
 
     if not is_label and repeated < 0.5 and marked.sum() < max(3, 0.8 * len(marked)):
         return None
-    if remeasured.sum() >= max(3, len(marked) / 2) or (few_rows and marked.sum() >= max(2, len(marked) / 2)):
+    is_code_name = named_as_code(column.name)
+    fewest_marked = 2 if few_rows else 5
+    if remeasured.sum() >= max(3, len(marked) / 2) or (
+        marked.sum() >= max(fewest_marked, len(marked) / 2) and not is_code_name
+    ):
         return Entity(column, "Rows that share it have much the same inputs", strength)
-    same_target = of_target.shared > 0.97 and shared > 0.5
     # A few values with very many rows each, or codes, that fix the target are giveaways and not units.
-    many_units = column.n_distinct >= _MANY and not named_as_code(column.name)
+    many_units = column.n_distinct >= _MANY and not is_code_name
+    same_target = of_target.shared > 1 - 1e-6 and shared > 0.5
     if same_target and (few_rows or many_units or named_as_id(column.name) or marked.any()):
         return Entity(column, "Rows that share it have the same target", strength)
     if few_rows and many_units and shared > (0.25 if is_label else 0.4):
         return Entity(column, "The few rows that share it have much the same target", strength)
-    if is_person or (few_rows and named_as_id(column.name) and not named_as_code(column.name)):
+    if is_person or (few_rows and named_as_id(column.name) and not is_code_name):
         return Entity(column, "Several rows have each ID", strength)
     return None
 
@@ -77,7 +87,7 @@ def find_entities(columns: Sequence[Column], targets: Sequence[Column], distinct
     target, found = scores(targets), []
     measured = scores(numbers) if numbers else np.zeros((len(target), 1))
     for column in columns:
-        fewest = 3 if named_as_person(column.name) else _FEWEST
+        fewest = 3 if _names_people(column) else _FEWEST
         if (
             column.is_whole
             and fewest <= column.n_distinct < len(column.filled)
@@ -111,5 +121,6 @@ def is_code(column: Column, target: Array, units: Array) -> bool:
         return False  # An amount that is mostly nothing is no code.
     rows = one_row_each(column.codes, units)
     found = likeness(column.codes[rows], target[rows]).mean()
-    rough, trend = (0.6, 0.5) if column.n_distinct >= 10 else (0.8, 0.3)
+    may_be_grades = column.n_distinct < 10 or column.filled.max() < 30  # Or counts. They need more evidence.
+    rough, trend = (0.8, 0.3) if may_be_grades else (0.6, 0.5)
     return bool(found.rough_z > 4 and found.rough > rough * found.shared and found.trend < trend)

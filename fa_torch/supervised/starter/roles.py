@@ -38,7 +38,7 @@ def _holds_classes(target: Column) -> bool:
 def _reason_to_drop(column: Column, unnamed: bool) -> str | None:
     """Why a column can teach nothing, whatever the target."""
     filled, distinct = column.filled, column.n_distinct
-    if distinct == 0 or (distinct == 1 and (column.kind != "category" or len(filled) == len(column.values))):
+    if distinct == 0 or (distinct == 1 and len(filled) == len(column.values)):
         return "empty" if distinct == 0 else "the same in every row"
     mostly_unique = distinct > len(filled) / 2 and column.sizes[column.sizes >= 5].sum() < len(filled) / 4
     if column.kind == "category" and distinct > 15 and mostly_unique:
@@ -51,8 +51,14 @@ def _reason_to_drop(column: Column, unnamed: bool) -> str | None:
         return None
     is_quantity = column.kind != "number" or _QUANTITIES & {word.removesuffix("s") for word in words(column.name)}
     counts_rows = distinct > 20 and filled[0] in (0, 1) and (np.diff(filled) == 1).all()
-    is_serial = distinct > 200 and np.ptp(filled) == distinct - 1  # In any order, and from any start.
-    return "an ID" if unnamed or named_as_id(column.name) or (not is_quantity and (counts_rows or is_serial)) else None
+    return "an ID" if unnamed or named_as_id(column.name) or (counts_rows and not is_quantity) else None
+
+
+def _ids_of_copies(columns: list[Column], targets: list[Column]) -> list[Column]:
+    """Whole numbers that differ in every row, if they alone tell copies apart."""
+    ids = [column for column in columns if column.is_whole and column.n_distinct == len(column.values)]
+    others = [column.values for column in columns if column.name not in {own.name for own in ids}]
+    return ids if ids and others and copies_among([*(y.values for y in targets), *others]) is not None else []
 
 
 def _time_column(columns: list[Column], group: Column | None) -> Column | None:
@@ -144,10 +150,16 @@ def judge(table: Table, targets: list[Column], columns: list[Column], task: str 
         if reason := _reason_to_drop(column, column.name in table.unnamed):
             roles.dropped.setdefault(column.name, reason)
 
+    for column in _ids_of_copies([column for column in columns if column.name not in roles.dropped], targets):
+        roles.dropped[column.name] = "an ID, in which alone some rows differ"
+
     group = _choose_group(roles, table, columns, targets)
     kept = [column for column in columns if column.name not in roles.dropped and column is not group]
     units = _units(group, [*targets, *kept])
     _drop_giveaways(roles, kept, targets, units)
+    for column in kept:  # Once its gaps are filled with its mean.
+        if column.n_distinct == 1 and column.kind != "category":
+            roles.dropped.setdefault(column.name, "the same in every row")
     inputs = [column.name for column in kept or columns if column.name not in table.options.drop]
     if inputs and all(name in roles.dropped for name in inputs):  # Something must be left to learn from.
         roles.hints.append(

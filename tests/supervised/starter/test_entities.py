@@ -78,6 +78,19 @@ def test_copied_rows_make_no_unit_of_a_measurement(init, rng):
     assert (config["validation"]["group"], config["data"]["types"], config["data"]["drop"]) == (None, {}, ["id"])
 
 
+def test_a_serial_number_is_an_id_only_if_it_hides_copies(init, rng):
+    frame = pd.DataFrame(rng.normal(size=(100, 4)), columns=[*"abcy"])
+    assert init(frame.assign(n=range(500, 600)))["data"]["drop"] == []
+    assert init(pd.concat([frame] * 2).assign(n=range(500, 700)))["data"]["drop"] == ["n"]
+
+
+def test_a_code_that_nearly_fixes_a_quantity_is_still_an_input(init, rng):
+    area = rng.integers(50, size=2000)
+    frame = pd.DataFrame({"area": 3000 + area, "x": rng.normal(size=2000)})
+    config = init(frame.assign(y=40 * rng.normal(size=50)[area] + frame.x))
+    assert config["data"]["types"] == {"area": "category"} and config["validation"]["group"] is None
+
+
 def test_an_empty_drop_keeps_every_column(init, rng):
     frame = pd.DataFrame({"id": range(100), "x": rng.normal(size=100), "y": rng.normal(size=100)})
     assert init(frame)["data"]["drop"] == ["id"] and init(frame, "data.drop=[]")["data"]["drop"] == []
