@@ -26,6 +26,7 @@ class Problem:
     n_contexts: int = 0  # nor how many distinct contexts there are.
     device: Any = "cpu"
     precision: str = "float32"
+    engine: str = "auto"
 
 
 def shape(config: AgentConfig) -> tuple[Any, ...]:
@@ -40,6 +41,7 @@ class Agent(ABC):
     A context x is (D,) float64, laid out as `problem.inputs`. A clock is a decision's number, counted from 1.
     """
 
+    engine = "numba"
     in_step = False  # Whether `play` must be given all members at once.
 
     def __init__(self, configs: Sequence[AgentConfig], seeds: Sequence[int], problem: Problem) -> None:

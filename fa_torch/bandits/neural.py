@@ -16,13 +16,13 @@ from fa_torch.bandits.inputs import Input, Vector
 from fa_torch.bandits.scaling import CENTRE, VARIANCE
 from fa_torch.config.bandit import AgentConfig
 from fa_torch.config.fit import FitConfig
-from fa_torch.online.fused import Nets
+from fa_torch.models.description import Network
+from fa_torch.online.networks import AgentNetworks
 from fa_torch.online.replay import Fields, Replay, replay_bytes
-from fa_torch.training.codes import LOGISTIC
-from fa_torch.training.engines import make_learner
-from fa_torch.training.explicit import ExplicitLearner
-from fa_torch.training.layout import Network
-from fa_torch.training.learner import Rule
+from fa_torch.training.engines.base import Workload
+from fa_torch.training.engines.numba.members import CompiledNetworks
+from fa_torch.training.losses import RowLoss, logistic
+from fa_torch.training.optimizers import OptimizerSpec
 
 
 def _network(config: AgentConfig, problem: Problem) -> Network:
@@ -41,15 +41,18 @@ class NeuralAgent(Agent):
         super().__init__(configs, seeds, problem)
         config, count, n_inputs = configs[0], len(seeds), len(problem.inputs)
         self._network = network = _network(config, problem)
-        rule = Rule.of(LOGISTIC, [FitConfig(weight_decay=own.weight_decay) for own in configs], seeds, chosen=True)
+        optimizer = OptimizerSpec.of(FitConfig(weight_decay=own.weight_decay) for own in configs)
         start = torch.from_numpy(np.array([network.initial(seed) for seed in seeds]))
-        self.learner = make_learner(network, start, rule, torch.device(problem.device), problem.precision)
-        self._layers = self.learner.layout.views(self.learner.weights)
+        loss = RowLoss(logistic, chosen_output=True)
+        workload = Workload(loss, optimizer, torch.device(problem.device), problem.precision, network, start)
+        self.learner = AgentNetworks(workload, problem.engine)
+        self.engine = self.learner.engine.name
+        self._layers = network.layout.views(self.learner.weights)
         self._layers[-2].zero_()  # All arms start level, so the first choices are uniform.
         self._layers[-1].zero_()
-        self._lr, self._schedule = np.array([own.lr for own in configs]), config.replay
+        self._lr, self._schedule = np.array([[own.lr] for own in configs]), config.replay
         self._has_widths = config.explore in ("ucb", "ts")
-        self.in_step = self._has_widths or not isinstance(self.learner, ExplicitLearner)
+        self.in_step = self._has_widths or not self.learner.can_be_compiled
 
         self.replay = replay = Replay(seeds, *_replay(config, problem))
         real, n_rows, width = self.learner.real, config.replay.batch_size, network.sizes[0]
@@ -78,12 +81,8 @@ class NeuralAgent(Agent):
 
     def _squared_features(self) -> Array:
         """(M, H): the squares of the last hidden layer, for the contexts last presented."""
-        on_host = self.learner.device.type == "cpu"  # There, NumPy is the quicker at this size.
-        h: Any = self._inputs if on_host else torch.from_numpy(self._inputs).to(self.learner.device)
-        layers: list[Any] = [block.numpy() if on_host else block for block in self._layers[:-2]]
-        for weight, bias in zip(layers[::2], layers[1::2], strict=True):
-            h = (h @ weight.mT + bias[:, None]).clip(min=0)
-        squares: Array = np.square((h if on_host else h.cpu().numpy())[:, 0], dtype=np.float64)
+        hidden = self._network.forward(self._layers[:-2], torch.from_numpy(self._inputs).to(self.learner.device))
+        squares: Array = np.square(hidden.cpu().numpy()[:, 0].clip(min=0), dtype=np.float64)
         return squares
 
     def _decide(self, x: Array, offered: Array) -> Array:
@@ -139,13 +138,13 @@ class NeuralAgent(Agent):
                 self._rescale(first + i)
         return arms
 
-    def _for_kernel(self) -> tuple[steps.Books, steps.Memory, Nets, Array, Array, Any, Array]:
+    def _for_kernel(self) -> tuple[steps.Books, steps.Memory, CompiledNetworks, Array, Any, Array]:
         if not hasattr(self._threads, "fixed"):
             count, learner = len(self.seeds), self.learner
             orders = tuple(np.tile(np.arange(n, dtype=np.int32), (count, 1, 1)) for n in (1, self._schedule.batch_size))
-            books = steps.Books(*self._books), steps.Memory(*self._memory), Nets.of(learner, self._network)
+            books = steps.Books(*self._books), steps.Memory(*self._memory), learner.compiled()
             logits = np.zeros((count, self.problem.n_arms), learner.real)
-            self._threads.fixed = *books, learner.store.numpy(), self._lr[:, None].copy(), orders, logits
+            self._threads.fixed = *books, self._lr, orders, logits
         return self._threads.fixed  # type: ignore[no-any-return]
 
     def decide(self, x: Vector, offered: Array) -> tuple[int, float]:
@@ -181,11 +180,14 @@ class NeuralAgent(Agent):
         self.replay.added[:], self.replay.streams[:] = old.replay.added, old.replay.streams
         self.replay["contexts"][:, :held, to] = old.replay["contexts"][:, :held, source]
         self.replay["outcomes"][:, :held] = old.replay["outcomes"][:, :held]
-        self.learner.steps.copy_(old.learner.steps)
-        new_blocks, old_blocks = (agent.learner.layout.views(agent.learner.store) for agent in (self, old))
-        new_blocks[0][..., to] = old_blocks[0][..., source]
-        for block, before in zip(new_blocks[1:], old_blocks[1:], strict=True):
-            block[:, :, : before.shape[2]] = before
+        grown, before = self.learner.engine.state_dict(), old.learner.engine.state_dict()
+        grown["steps"] = before["steps"]
+        for name in ("weights", "first_moment", "second_moment"):
+            new_blocks, old_blocks = self._network.layout.views(grown[name]), old._network.layout.views(before[name])
+            new_blocks[0][..., to] = old_blocks[0][..., source]
+            for block, old_block in zip(new_blocks[1:], old_blocks[1:], strict=True):
+                block[:, : old_block.shape[1]] = old_block
+        self.learner.engine.load_state_dict(grown)
 
     def state(self) -> State:
         return self.held | nest("replay", self.replay.state()) | nest("network", self._network_state())

@@ -12,9 +12,8 @@ from fa_torch.arrays import Array
 from fa_torch.bandits import scaling
 from fa_torch.bandits.exploration import MEAN, OWN, WIDTH, choose, clip_reward, spread_of
 from fa_torch.compiled.jit import kernel, part
-from fa_torch.online.fused import Nets, run_member
 from fa_torch.online.replay import claim, draw
-from fa_torch.training.kernel import PREDICT, TRAIN
+from fa_torch.training.engines.numba.members import CompiledNetworks, predict_member, train_member
 
 # The entries of a member's tally. The sums measure rewards from the first one.
 _DUE: Final = 0  # The count of rounds at which to take a new scale.
@@ -149,7 +148,7 @@ def exchange_reward(tally: Array, hyper: Array, old: float, new: float) -> None:
 
 @kernel
 def play(
-    books: Books, memory: Memory, nets: Nets, store: Array, lr: Array, orders: Any, logits: Array, m: int, start: int,
+    books: Books, memory: Memory, nets: CompiledNetworks, lr: Array, orders: Any, logits: Array, m: int, start: int,
     x: Array, rewards: Array, clock: int, due: Array, every: Array, arms: Array,
 ) -> int:  # fmt: skip
     """One member's rounds, in half steps from `start`: an even one acts, and an odd one trains if that is due.
@@ -159,15 +158,12 @@ def play(
     """
     for half in range(start, 2 * len(x)):
         t, trains = half // 2, half % 2
-        if not trains:
-            _present(books, m, x[t])
-        elif due[t]:
+        if trains and due[t]:
             _draw_batch(books, memory, m)
-        else:
-            continue
-        table = memory.x if trains else books.inputs
-        run_member(nets, m, TRAIN if trains else PREDICT, store, table, memory.y, orders[trains], lr, logits)
-        if not trains:
+            train_member(nets, m, memory.x, memory.y, orders[1], lr)
+        elif not trains:
+            _present(books, m, x[t])
+            predict_member(nets, m, nets.weights, books.inputs, orders[0], logits)
             arm = arms[t] = _choose(books, m, memory.added[m], np.int64(0), logits[m], every)  # type: ignore[arg-type]
             if _remember(books, memory, m, x[t], arm, rewards[t, arm], clock + t):
                 return half + 1

@@ -54,6 +54,10 @@ class Simulation:
         return torch.device(self._agent.problem.device)
 
     @property
+    def engine(self) -> str:
+        return self._agent.engine
+
+    @property
     def progress(self) -> float:
         return self._done / self._rounds
 

@@ -79,7 +79,7 @@ class BanditTask(Task[BanditConfig]):
     def build(self, members: list[int]) -> Stack:
         own = [self.members[place] for place in members]
         setting = own[0].setting
-        problem = replace(self._problems[setting], device=self._device(setting))
+        problem = replace(self._problems[setting], device=self._device(setting), engine=self.config.engine)
         configs = [self.settings[member.setting].config.agent for member in own]
         agent = make_agent(configs, [member.seed for member in own], problem)
         saved = [m for m, member in enumerate(own) if member.seed == self.config.seed]

@@ -119,7 +119,10 @@ class BanditConfig(TaskConfig):
 
     def unused(self) -> dict[str, str]:
         table_keys = [] if self.env.name == "table" else TableConfig.model_fields
-        return self.agent.unused() | {f"env.{name}": f"env.name is {self.env.name}, not table" for name in table_keys}
+        idle = {f"env.{name}": f"env.name is {self.env.name}, not table" for name in table_keys}
+        if self.agent.name != "neural" and self.engine not in ("auto", "numba"):
+            idle["engine"] = f"agent.name: {self.agent.name} runs only on numba"
+        return self.agent.unused() | idle
 
     def metrics(self) -> dict[str, Literal["min", "max"]]:
         return {"regret": "min", "reward": "max"}

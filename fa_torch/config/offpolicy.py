@@ -63,6 +63,8 @@ class OffPolicyConfig(TaskConfig):
 
     def unused(self) -> dict[str, str]:
         idle = {"seeds": "the intervals come from the log's rows"} if self.seeds > 1 else {}
+        if self.engine != "auto":
+            idle["engine"] = "off-policy evaluation takes no gradient steps"
         if self.data.name != "table":
             idle |= {
                 f"data.{name}": f"data.name is {self.data.name}, which is built in" for name in LogConfig.model_fields

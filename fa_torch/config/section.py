@@ -62,6 +62,7 @@ Counts = Annotated[list[Count], BeforeValidator(_as_list, json_schema_input_type
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+EngineName = Literal["auto", "module", "stacked", "numba"]
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -127,7 +128,7 @@ class TaskConfig(Section):
     # Keys, or whole sections, that all settings of a study must share.
     unsweepable: ClassVar[tuple[str, ...]] = (
         *("task", "seed", "seeds", "device", "select", "report", "checkpoint_seconds"),
-        *("cluster", "precision", "parallel"),
+        *("cluster", "engine", "precision", "parallel"),
     )
     rivals: ClassVar[dict[str, str]] = {}  # An override of the first key takes the place of the second.
 
@@ -138,6 +139,7 @@ class TaskConfig(Section):
     precision: Literal["float32", "float64", "tf32", "bfloat16"] = key(
         "float32", "Arithmetic of gradient training. Exact solvers always use float64."
     )
+    engine: EngineName = key("auto", "What takes the gradient steps. auto picks the fastest that can do the work.")
     select: str | None = key(None, "Metric that picks the best setting. Each task has its default.")
     report: bool = key(True, "Write report.html and the figures.")
     checkpoint_seconds: NonNegative = key(30.0, "Time between checkpoints.")

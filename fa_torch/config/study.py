@@ -17,7 +17,7 @@ from fa_torch.errors import UserError
 
 C = TypeVar("C", bound=TaskConfig)
 Source = str | os.PathLike[str] | Mapping[str, Any]
-_MAY_CHANGE = ("device", "cluster", "report", "checkpoint_seconds", "parallel")
+_MAY_CHANGE = ("device", "engine", "cluster", "report", "checkpoint_seconds", "parallel")
 
 
 @cache

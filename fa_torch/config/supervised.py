@@ -129,6 +129,8 @@ class SupervisedConfig(TaskConfig):
             reading = [f"data.{name}" for name in TableConfig.model_fields if name != "drop"]
             names = [*reading, "validation.group", "validation.time"]
             idle |= dict.fromkeys(names, f"data.name is {self.data.name}, which is built in")
+        if self.fit.method == "exact" and self.engine != "auto":
+            idle["engine"] = "fit.method is exact, which takes no gradient steps"
         if self.task == "regression":
             idle["data.positive"] = "the task is regression"
         if self.model.terms is not None:

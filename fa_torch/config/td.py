@@ -221,6 +221,8 @@ class TDConfig(TaskConfig):
             idle["agent.epsilon"] = f"agent.name: {self.agent.name} only predicts, and does not explore"
         if self.model.name == "linear":
             idle["precision"] = "linear agents always use float64"
+            if self.engine not in ("auto", "numba"):
+                idle["engine"] = "linear agents run only on numba"
         return idle
 
     def metrics(self) -> dict[str, Literal["min", "max"]]:

@@ -8,7 +8,7 @@ from fa_torch.arrays import State, nest, unnest
 from fa_torch.study.files import check_format, interpreting, read_arrays, write_arrays, write_text
 from fa_torch.study.task import Curve, Finished, Stack
 
-FORMAT = 1
+FORMAT = 2  # The stacks that laid out their state otherwise in format 1 migrate it as they restore it.
 _REMEDY = "Delete that file and train again: only the members that it held start anew."
 Plan = dict[str, list[int]]  # The members of each stack, by its name.
 
@@ -48,7 +48,7 @@ class Checkpoints:
         for tag, curve in stack.curves.items():
             arrays |= {f"steps/{tag}": curve.steps, f"values/{tag}": curve.values}
         header = {"format": FORMAT, "members": stack.members, "device": stack.device, "tags": list(stack.curves)}
-        write_arrays(self._path(name, "done"), arrays, header)
+        write_arrays(self._path(name, "done"), arrays, header | {"engine": stack.engine})
         self._path(name, "state").unlink(missing_ok=True)
 
     def finished(self, name: str) -> Finished | None:
@@ -57,7 +57,8 @@ class Checkpoints:
         arrays, header = self._read(path)
         with interpreting(path, _REMEDY):
             curves = {tag: Curve(arrays[f"steps/{tag}"], arrays[f"values/{tag}"]) for tag in header["tags"]}
-            return Finished(header["members"], unnest("outcome", arrays), curves, header["device"])
+            engine = header["engine"] if header["format"] > 1 else "unrecorded"
+            return Finished(header["members"], unnest("outcome", arrays), curves, header["device"], engine)
 
     def split(self, name: str) -> None:
         """Record that a stack did not fit in memory, and goes on as two halves."""

@@ -73,7 +73,7 @@ class Driver:
                 if members and self._team.leads and time.monotonic() - self._logged_at > _BOARD_SECONDS:
                     self._board.observe(name, members, stack.curves())
                     self._logged_at = time.monotonic()
-            finished = Finished(members, stack.outcome(), stack.curves(), describe(stack.device))
+            finished = Finished(members, stack.outcome(), stack.curves(), describe(stack.device), stack.engine)
             self._unsaved[name] = finished
         if members and self._team.leads:
             self._board.observe(name, members, finished.curves)

@@ -78,6 +78,7 @@ def merge(
         **conclusion.summary,
         "device": ", ".join(sorted({device.partition(" ")[0] for device in trained_on})),
         "devices": {"training": ", ".join(trained_on), **driver.devices},
+        "engine": ", ".join(sorted({stack.engine for stack in finished})),
         "threads": torch.get_num_threads(),
         "seconds": round(time.monotonic() - started, 3),
         "versions": versions | {"python": platform.python_version()},

@@ -35,6 +35,10 @@ class Stack(Protocol):
         """Where its arithmetic really runs."""
 
     @property
+    def engine(self) -> str:
+        """The name of what does that arithmetic."""
+
+    @property
     def progress(self) -> float:
         """From 0 to exactly 1, when it is finished."""
 
@@ -59,6 +63,7 @@ class Finished:
     outcome: State
     curves: dict[str, Curve]
     device: str
+    engine: str
 
 
 @dataclass(frozen=True)

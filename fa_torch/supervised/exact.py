@@ -93,6 +93,8 @@ class ExactStack:
     left_out: find the leave-one-out errors of members that have them in closed form.
     """
 
+    engine = "exact"
+
     def __init__(self, jobs: Sequence[Job], factors: Factors, keep: bool, outputs: bool, left_out: bool) -> None:
         self._left_out = left_out
         self._jobs, self._factors, self._keep, self._outputs, self.device = jobs, factors, keep, outputs, factors.device

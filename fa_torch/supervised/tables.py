@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,8 +10,14 @@ from fa_torch.arrays import Array
 from fa_torch.compiled.threads import each
 from fa_torch.data.encoding import batches, standardiser
 from fa_torch.supervised.problem import Features, Job
-from fa_torch.training import codes
-from fa_torch.training.descent import Problem as Rows
+
+
+class FoldRows(NamedTuple):
+    """In the order in which a fold's table holds them."""
+
+    train: Array
+    held_out: Array  # Watched by patience.
+    valid: Array
 
 
 @dataclass(frozen=True)
@@ -18,7 +25,7 @@ class FoldTable:
     """x = (features - centre) gain, and y = (target - y_centre) / y_scale."""
 
     features: Features
-    rows: tuple[Array, Array, Array]  # Fitted, watched by patience, and validated.
+    rows: FoldRows
     centre: Array
     gain: Array
     y_centre: Array
@@ -59,15 +66,14 @@ def fold_table(job: Job) -> FoldTable:
             train, fit.patience_fraction, problem.seed, "patience", "fit.patience_fraction"
         )
     features = problem.features(job.config, job.fold)
-    rows = fitted, watched, problem.splits.valid(job.fold)
+    rows = FoldRows(fitted, watched, problem.splits.valid(job.fold))
     return FoldTable(features, rows, *_term_scaling(job, features, train), *_target_scaling(job, train))
 
 
-def stack_tables(job: Job, tables: Sequence[FoldTable], real: type) -> Rows:
-    """Side by side. A fold with fewer categories than others is filled out with columns of zeros."""
+def stack_tables(job: Job, tables: Sequence[FoldTable], real: type) -> tuple[Array, Array]:
+    """Inputs (G, N, D) and targets (G, N, K). A fold with fewer categories than others is padded with zeros."""
     data = job.problem.data
-    counts = np.array([[len(rows) for rows in table.rows] for table in tables])
-    shape = len(tables), counts.sum(axis=1).max()
+    shape = len(tables), max(sum(map(len, table.rows)) for table in tables)
     x: Array = np.zeros((*shape, max(table.features.width for table in tables)), real)
     y: Array = np.zeros((*shape, data.y.shape[1]), real)
     orders = [np.concatenate(table.rows) for table in tables]
@@ -86,5 +92,4 @@ def stack_tables(job: Job, tables: Sequence[FoldTable], real: type) -> Rows:
         (place, span) for place, order in enumerate(orders) for span in batches(np.arange(len(order)), x.shape[2])
     ]
     each(fill, pieces, x.size * 3e-9)
-    loss = codes.SQUARED if not data.classes else codes.LOGISTIC if data.n_out == 1 else codes.SOFTMAX
-    return Rows(x, y, counts, loss)
+    return x, y

@@ -55,7 +55,7 @@ class ValidatedStack:
 
     def __init__(self, whole: TDStack, copy: TDStack, problem: Problem, held_out: Array) -> None:
         self._whole, self._copy, self._problem, self._held_out = whole, copy, problem, held_out
-        self.device, self.seconds = whole.device, whole.seconds
+        self.device, self.engine, self.seconds = whole.device, whole.engine, whole.seconds
 
     @property
     def progress(self) -> float:

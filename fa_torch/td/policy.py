@@ -51,10 +51,11 @@ class Form:
             phi = features(self.basis, states)
             linear_values(np.ascontiguousarray(weights), np.arange(len(weights)), self.basis.size, phi, values)
         elif len(states):
-            from fa_torch.td.neural.agents import value_networks
+            from fa_torch.online.networks import AgentNetworks
+            from fa_torch.td.neural.agents import value_workload
 
             x = np.repeat(dense_features(self.basis, states)[None], len(weights), axis=0)
-            values[:] = value_networks(self.sizes, weights, weights.dtype.name).outputs(x)
+            values[:] = AgentNetworks(value_workload(self.sizes, weights, weights.dtype.name)).outputs(x)
         return values
 
 

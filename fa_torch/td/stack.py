@@ -18,6 +18,7 @@ TeamKind = Callable[[Problem, Sequence[Entrant]], Team]
 
 class TDStack:
     seconds = 0.25  # Of a slice.
+    engine = "numba"
 
     def __init__(
         self, problems: Sequence[Problem], entrants: Sequence[Entrant], kind: TeamKind, pool: Pool, device: torch.device

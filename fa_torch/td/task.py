@@ -1,6 +1,5 @@
 """The TD task, as the runner sees it."""
 
-import os
 from collections.abc import Hashable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ from fa_torch.config.study import Study
 from fa_torch.config.td import CHAINS, EnvConfig, FeaturesConfig, TDConfig
 from fa_torch.devices import choose_device, require_memory
 from fa_torch.errors import UserError
+from fa_torch.models.description import Network
 from fa_torch.models.networks import check_sizes
 from fa_torch.study.curves import write_parquet
 from fa_torch.study.exhibits import number
@@ -26,13 +26,13 @@ from fa_torch.td.holdout import ValidatedStack, split
 from fa_torch.td.linear.agents import linear_bytes
 from fa_torch.td.linear.built_in import CompiledTeam
 from fa_torch.td.linear.gymnasium import GymnasiumTeam
-from fa_torch.td.neural.agents import CPU, NeuralTeam, neural_bytes
+from fa_torch.td.neural.agents import CPU, NeuralTeam, neural_bytes, value_workload
 from fa_torch.td.neural.fused import FusedTeam
 from fa_torch.td.problem import Problem, shape_of
 from fa_torch.td.stack import TDStack, TeamKind
 from fa_torch.td.value_plots import value_plots
 from fa_torch.td.workers import Pool
-from fa_torch.training.layout import Network
+from fa_torch.training.engines.select import select_engine
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -159,17 +159,21 @@ class TDTask(Task[TDConfig]):
         chosen = [self.members[place] for place in members]
         problems = [self.problems[member.setting] for member in chosen]
         entrants = [Entrant(self.settings[member.setting].config, member.seed) for member in chosen]
-        in_python, device = isinstance(problems[0].env.source, Recipe), CPU
+        in_python = isinstance(problems[0].env.source, Recipe)
         kind: TeamKind = NeuralTeam if problems[0].neural else GymnasiumTeam if in_python else CompiledTeam
         travels = all(isinstance(p.env.source, Recipe) and p.env.source.travels for p in problems)
         pool = self._pool if travels else Pool(1)
-        if problems[0].neural and (self._wants_gpu or os.environ.get("FA_TORCH_ENGINE") == "graph"):
-            # One process drives the GPU, and the workers hold only environments.
-            device = choose_device("cuda") if self._wants_gpu else CPU
+        device, engine = choose_device("cuda") if problems[0].neural and self._wants_gpu else CPU, "numba"
+        if problems[0].neural:
+            work = value_workload(problems[0].sizes, np.zeros((1, 0)), self.config.precision, device)
+            engine = select_engine(work, self.config.engine).name
+        if engine != "numba":
+            # One process drives the networks, and the workers hold only environments.
             kind, pool = partial(NeuralTeam, device=device, pool=pool), Pool(1)
-        elif problems[0].neural and not in_python and self.config.precision != "bfloat16":
+        elif problems[0].neural and not in_python:
             kind = FusedTeam
         stack = TDStack(problems, entrants, kind, pool, device)
+        stack.engine = engine
         if self.study.select != "validation_error":
             return stack
         training, held_out = split(problems[0])

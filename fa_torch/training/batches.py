@@ -1,39 +1,138 @@
 """Which rows each member reads at each step. The order follows from the seed and the epoch alone."""
 
+import time
+from collections.abc import Sequence
+from copy import copy
+from typing import Literal, NamedTuple, Self
+
 import numpy as np
+import torch
+from torch import Tensor, nn
 
 from fa_torch.arrays import Array
 from fa_torch.compiled.jit import kernel
-from fa_torch.compiled.streams import shuffle
+from fa_torch.compiled.streams import shuffle, stream_keys
+from fa_torch.compiled.threads import n_threads, spread
+from fa_torch.config.fit import FitConfig
+from fa_torch.training.engines.base import Engine, Tables, Workload
+from fa_torch.training.schedules import Schedules
+
+SLICE_SECONDS = 0.25  # Of one call to an engine, so that signals and checkpoints never wait long.
+_PLANNED_ROWS = 2**22  # Row numbers written ahead at once.
+Split = Literal["train", "held_out", "valid"]
+
+
+class RowCounts(NamedTuple):
+    """(M,) each. A member's table has its rows in this order."""
+
+    train: Array
+    held_out: Array  # Taken from the training rows, for patience to watch.
+    valid: Array
+
+
+class BatchPlan(NamedTuple):
+    shuffled: bool
+    steps_per_epoch: int
+    fewest_rows: int  # A smaller last batch is left out.
+
+
+def fewest_rows(work: Workload) -> int:
+    """Batch normalisation cannot train on a single row."""
+    parts = work.modules[0].modules() if work.network is None else ()
+    return 2 if any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in parts) else 1
 
 
 @kernel
 def fill_batches(
-    start: int, stop: int, counts: Array, keys: Array, shuffled: bool, first: int, per_epoch: int, fewest: int,
-    rows: Array, own_step: Array,
-) -> None:  # fmt: skip
+    start: int, stop: int, counts: Array, keys: Array, plan: BatchPlan, first: int, rows: Array, own_step: Array
+) -> None:
     """Write the stack's steps first ... first + S - 1 into rows, (M, S, B), padded with -1.
 
     counts: (M,) rows per member. A member with fewer rows than others idles at the end of each epoch,
-    so own_step, (M, S), is how many steps it has taken by then. A last batch under `fewest` is left out.
+    so own_step, (M, S), is how many steps it has taken by then.
     """
     size = rows.shape[2]
     for m in range(start, stop):
         order = np.empty(counts[m], np.int32)
         for s in range(rows.shape[1]):
-            epoch, place = (first + s) // per_epoch, (first + s) % per_epoch
+            epoch, place = divmod(first + s, plan.steps_per_epoch)
             if s == 0 or place == 0:
                 for i in range(len(order)):
                     order[i] = i
-                if shuffled and size < len(order):
+                if plan.shuffled and size < len(order):
                     shuffle(order, keys[m], epoch)
             left = len(order) - place * size
             for i in range(size):
-                rows[m, s, i] = order[place * size + i] if i < left and left >= fewest else -1
-            own_step[m, s] = epoch * ((len(order) + size - fewest) // size) + place
+                rows[m, s, i] = order[place * size + i] if i < left and left >= plan.fewest_rows else -1
+            own_step[m, s] = epoch * ((len(order) + size - plan.fewest_rows) // size) + place
 
 
-def spans(starts: Array, counts: Array) -> Array:
-    """A run of rows for each member, as (M, longest) padded with -1."""
-    steps = np.arange(max(1, counts.max()), dtype=np.int32)
-    return np.where(steps < counts[:, None], starts[:, None].astype(np.int32) + steps, np.int32(-1))
+class TableBatches:
+    """Feeds an engine minibatches of rows that are in memory, many steps at a time."""
+
+    def __init__(
+        self,
+        tables: Tables,
+        counts: RowCounts,
+        fits: Sequence[FitConfig],
+        seeds: Sequence[int],
+        fewest_rows: int = 1,
+        steps_before: int = 0,
+    ) -> None:
+        """fits and seeds: each member's. steps_before: where the schedule of step sizes begins."""
+        self.tables, self.counts, self._fits, self._steps_before = tables, counts, fits, steps_before
+        most = int(counts.train.max())
+        self._size = most if fits[0].batch_size == "full" else min(most, fits[0].batch_size)
+        self._plan = BatchPlan(fits[0].shuffle, -(-most // self._size), fewest_rows)
+        self._keys, self._schedules = stream_keys(seeds, "order"), self._make_schedules()
+        self._measured_step_seconds = 0.0
+        self.step = 0
+
+    def _make_schedules(self) -> Schedules:
+        own_steps = (self.counts.train + self._size - self._plan.fewest_rows) // self._size
+        return Schedules(self._fits, own_steps * self._fits[0].epochs)
+
+    def subset(self, members: list[int]) -> Self:
+        kept = copy(self)
+        kept.tables = self.tables._replace(source=self.tables.source[members])
+        kept.counts = RowCounts(*(counts[members] for counts in self.counts))
+        kept._fits, kept._keys = [self._fits[m] for m in members], self._keys[members]
+        kept._schedules = kept._make_schedules()
+        return kept
+
+    @property
+    def epochs_done(self) -> float:
+        return self.step / self._plan.steps_per_epoch
+
+    def rows(self, split: Split, members: Array | bool = True, most: int | None = None) -> Tensor:
+        """(M, n) each member's rows of one kind, padded with -1. Members that are not flagged have none."""
+        train, held_out, _ = self.counts
+        starts = {"train": 0 * train, "held_out": train, "valid": train + held_out}[split]
+        return self.row_ranges(starts, getattr(self.counts, split).clip(max=most) * members)
+
+    def row_ranges(self, starts: Array, counts: Array) -> Tensor:
+        steps = np.arange(max(1, counts.max()), dtype=np.int32)
+        rows = np.where(steps < counts[:, None], starts[:, None].astype(np.int32) + steps, np.int32(-1))
+        return torch.from_numpy(rows).to(self.tables.source.device)
+
+    def train(self, engine: Engine, running: Array, until_epoch: int) -> bool:
+        """Train the running members for a slice of time. Returns whether that epoch is now complete."""
+        step_seconds, last = engine.step_seconds(self._size), until_epoch * self._plan.steps_per_epoch
+        if not engine.work.data_parallel:  # Ranks must end their slices at the same step.
+            step_seconds = self._measured_step_seconds or step_seconds / n_threads()
+        affordable = min(SLICE_SECONDS / step_seconds, _PLANNED_ROWS / (len(running) * self._size))
+        n_steps, began = min(last - self.step, max(1, int(affordable))), time.perf_counter()
+
+        rows = np.empty((len(running), n_steps, self._size), dtype=np.int32)
+        own_step = np.empty(rows.shape[:2], dtype=np.int64)
+        arguments = self.counts.train * running, self._keys, self._plan, self.step, rows, own_step
+        spread(lambda start, stop: fill_batches(start, stop, *arguments), len(rows), rows.size * 3e-9)
+        lr = self._schedules.at(own_step + self._steps_before)
+        device = self.tables.source.device
+        engine.train(self.tables, torch.from_numpy(rows).to(device), torch.from_numpy(lr).to(device))
+
+        self.step += n_steps
+        # The bounds discount a slice that compiled a kernel, or that only queued work on a GPU.
+        measured = (time.perf_counter() - began) / n_steps
+        self._measured_step_seconds = min(max(measured, step_seconds / 2), step_seconds * 4)
+        return self.step == last

@@ -85,10 +85,9 @@ def test_a_network_computes_the_same_after_a_change_of_scale_or_shape():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("keys", NEURAL, ids=str)
-def test_the_graph_engine_learns_what_the_compiled_one_does(keys, device, monkeypatch):
+def test_the_stacked_engine_learns_what_the_compiled_one_does(keys, device):
     x, _, rewards = ads(60, (0, 1, 2))
     compiled = agent_of(keys, (0, 1, 2), precision="float64")
-    monkeypatch.setenv("FA_TORCH_ENGINE", "graph")
-    graph = agent_of(keys, (0, 1, 2), precision="float64", device=device)
+    graph = agent_of(keys, (0, 1, 2), precision="float64", device=device, engine="stacked")
     assert_array_equal(graph.play(0, x, rewards, 1), compiled.play(0, x, rewards, 1))
     assert_allclose(graph.learner.weights.cpu(), compiled.learner.weights, atol=1e-6)

@@ -10,7 +10,7 @@ from fa_torch.config import text
 from fa_torch.errors import Interrupted, UserError
 from fa_torch.study.folder import Run
 from fa_torch.study.watcher import Watcher
-from fa_torch.training import descent
+from fa_torch.training import batches
 
 STUDY = {"task": "regression", "data": {"name": "lecture"}, "model": "mlp", "fit": {"epochs": 3}, "report": False}
 DAMAGE = {
@@ -34,7 +34,7 @@ def whole(tmp_path_factory):
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_checkpoint_is_named_and_its_remedy_works(whole, tmp_path, monkeypatch, damage):
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(descent, "_SLICE_SECONDS", 1e-12)
+        patch.setattr(batches, "SLICE_SECONDS", 1e-12)
         fa_torch.train(STUDY, tmp_path, watcher=CtrlC())
     [file] = tmp_path.glob("checkpoints/*")
     file.write_bytes(damage(file.read_bytes()))

@@ -17,7 +17,7 @@ from fa_torch.study import folder as folders
 from fa_torch.study.status import status
 from fa_torch.study.watcher import Watcher
 from fa_torch.supervised.task import SupervisedTask
-from fa_torch.training import descent
+from fa_torch.training import batches
 
 STUDY = {
     "task": "regression",
@@ -52,7 +52,7 @@ class Stopper(Watcher):
 
 @pytest.fixture
 def small_slices(monkeypatch):
-    monkeypatch.setattr(descent, "_SLICE_SECONDS", 1e-12)
+    monkeypatch.setattr(batches, "SLICE_SECONDS", 1e-12)
 
 
 @pytest.fixture(scope="module")

@@ -61,9 +61,8 @@ def test_a_member_beside_a_diverging_one_on_two_cores_matches_itself_alone(finis
     assert_same(finish(config, [4])[0], together, [4])
 
 
-def test_environments_in_workers_serve_a_network_in_this_process(finish, threads, monkeypatch):
-    monkeypatch.setenv("FA_TORCH_ENGINE", "graph")
-    config = {**STUDIES["gymnasium dqn"], "seeds": 3, "episodes": 3}
+def test_environments_in_workers_serve_a_network_in_this_process(finish, threads):
+    config = {**STUDIES["gymnasium dqn"], "engine": "stacked", "seeds": 3, "episodes": 3}
     threads(2)
     spread, _ = finish(config, seconds=1e-6, resume=20)
     threads(1)

@@ -38,9 +38,9 @@ def objective(model, x, y, l1=0.0, l2=0.0):
     return loss + sum(l1 * w.abs().sum() + l2 * w.square().sum() for w in model.parameters() if w.ndim > 1)
 
 
-@pytest.fixture(params=["compiled", "graph"])
-def engine(request, monkeypatch):
-    monkeypatch.setenv("FA_TORCH_ENGINE", request.param)
+@pytest.fixture(params=["auto", "stacked", "module"])
+def engine(request):
+    return request.param
 
 
 MODELS = {
@@ -62,7 +62,7 @@ def test_explicit_gradients_equal_autograds(engine, model, loss, n_out, n_rows):
         nn.init.normal_(parameter, std=0.3)
     theirs = copy.deepcopy(ours)
     objective(theirs, x, y, 0.01, 0.02).backward()
-    Trainer(ours, loss, method="sgd", lr=0.5, batch_size="full", epochs=1, l1=0.01, l2=0.02).fit(x, y)
+    Trainer(ours, loss, engine=engine, method="sgd", lr=0.5, batch_size="full", epochs=1, l1=0.01, l2=0.02).fit(x, y)
     for after, before in zip(ours.parameters(), theirs.parameters(), strict=True):
         assert_close((before - after) / 0.5, before.grad, rtol=1e-10, atol=1e-12)
 
@@ -85,14 +85,14 @@ def test_steps_equal_torch_optims_in_fit_and_in_partial_fit(engine, model, keys,
     theirs = MODELS[model](1).double()
     fitted, streamed = copy.deepcopy(theirs), copy.deepcopy(theirs)
     steps = optimiser(*([p for p in theirs.parameters() if p.ndim == ndim] for ndim in (2, 1)))
-    stream = Trainer(streamed, batch_size=10, **keys)
+    stream = Trainer(streamed, engine=engine, batch_size=10, **keys)
     for _ in range(4):
         stream.partial_fit(x, y)
         for rows in torch.arange(23).split(10):
             steps.zero_grad()
             objective(theirs, x[rows], y[rows]).backward()
             steps.step()
-    Trainer(fitted, batch_size=10, epochs=4, shuffle=False, **keys).fit(x, y)
+    Trainer(fitted, engine=engine, batch_size=10, epochs=4, shuffle=False, **keys).fit(x, y)
     assert_close(fitted.state_dict(), theirs.state_dict(), rtol=1e-8, atol=1e-10)
     assert_close(streamed.state_dict(), theirs.state_dict(), rtol=1e-8, atol=1e-10)
 

@@ -41,7 +41,7 @@ def example_log(size: int, seed: int) -> pd.DataFrame:
 class Evaluation:
     """One policy. It advances by fitting the reward model of one arm after another."""
 
-    device = torch.device("cpu")
+    device, engine = torch.device("cpu"), "exact"
 
     def __init__(self, logged: Logged, policy: Policy, model: RewardModelConfig, seed: int) -> None:
         self._logged, self._policy, count = logged, policy, len(logged.rewards)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -10,6 +9,8 @@ import torch
 from fa_torch.arrays import Array, State, nest, unnest
 from fa_torch.config.fit import FitConfig
 from fa_torch.features.maps import blank, dense_features, spare_size
+from fa_torch.models.description import Network
+from fa_torch.online.networks import AgentNetworks
 from fa_torch.online.replay import Fields, Replay, replay_bytes
 from fa_torch.td import statistics
 from fa_torch.td.agent_stack import ALL, Entrant, Team
@@ -20,10 +21,9 @@ from fa_torch.td.neural.steps import STATES, Batch, Books, Encoder, Memory, aim_
 from fa_torch.td.problem import Problem
 from fa_torch.td.statistics import FINISHED
 from fa_torch.td.workers import Pool
-from fa_torch.training import codes
-from fa_torch.training.engines import make_learner
-from fa_torch.training.layout import Network
-from fa_torch.training.learner import Learner, Rule
+from fa_torch.training import losses
+from fa_torch.training.engines.base import Workload
+from fa_torch.training.optimizers import OptimizerSpec
 
 CPU = torch.device("cpu")
 
@@ -39,18 +39,18 @@ def neural_bytes(problem: Problem) -> int:
     return replay_bytes(*_replay_shape(problem)) + 8 * (7 * Network(problem.sizes).layout.size + batch + 2500)
 
 
-def value_networks(
+def value_workload(
     sizes: Sequence[int],
     weights: Array,
     precision: str,
     device: torch.device = CPU,
     optimizer: str = "sgd",
     huber: bool = False,
-) -> Learner:
-    """A learner whose loss is on the value of the action that was taken. weights: (M, P)."""
+) -> Workload:
+    """Networks whose loss is on the value of the action that was taken. weights: (M, P)."""
     fits = [FitConfig.model_validate({"method": optimizer})] * len(weights)
-    rule = Rule.of(codes.HUBER if huber else codes.SQUARED, fits, [0] * len(weights), chosen=True)
-    return make_learner(Network(tuple(sizes)), torch.tensor(weights), rule, device, precision)
+    loss = losses.RowLoss(losses.huber if huber else losses.squared, chosen_output=True)
+    return Workload(loss, OptimizerSpec.of(fits), device, precision, Network(tuple(sizes)), torch.tensor(weights))
 
 
 class NeuralTeam(Team):
@@ -61,9 +61,11 @@ class NeuralTeam(Team):
         super().__init__(problem, entrants)
         agent, basis, count, source = problem.config.agent, problem.basis, len(entrants), problem.env.source
         first = np.array([Network(problem.sizes).initial(seed) for seed in self.seeds])
-        networks = partial(value_networks, problem.sizes, first, problem.config.precision, device)
-        self.learner = networks(agent.optimizer, agent.loss == "huber")
-        self._target = networks() if agent.target_every > 1 else self.learner
+        work = value_workload(
+            problem.sizes, first, problem.config.precision, device, agent.optimizer, agent.loss == "huber"
+        )
+        self.learner = AgentNetworks(work, problem.config.engine)
+        self._target = AgentNetworks(work, problem.config.engine) if agent.target_every > 1 else self.learner
         if agent.optimizer == "sgd":  # The gradient of δ² is 2δ∇v.
             for name in ("lr", "first_lr", "final_lr"):
                 self.records[name] /= 2
@@ -91,7 +93,6 @@ class NeuralTeam(Team):
             copies=np.zeros(count, bool),
         )
         self._own = np.arange(count)
-        self._tables = self.learner.tables(self._batch.x, self._batch.y, self._own)
         self._off_policy = problem.config.env.name == "baird" or problem.config.env.ratio is not None
         self._method = getattr(statistics, agent.name.upper())
 
@@ -122,15 +123,12 @@ class NeuralTeam(Team):
         return running
 
     def _update(self) -> None:
-        batch, learner, tables = self._batch, self.learner, self._tables
+        batch, learner = self._batch, self.learner
         later = self._target.outputs(batch.next_x)
         choosing = learner.outputs(batch.next_x) if self.problem.config.agent.double else self._nothing
         now = learner.outputs(batch.x) if self._off_policy else self._nothing
         aim_all(self._method, self._memory.steps, batch, later, choosing, now)
-        if isinstance(tables.x, torch.Tensor):  # A captured update reads the same buffers each time.
-            tables.x.copy_(torch.from_numpy(batch.x))
-            tables.y.copy_(torch.from_numpy(batch.y))
-        learner.train(tables, batch.rows, batch.lr)
+        learner.step(batch.x, batch.y, batch.lr, batch.rows)
 
     def weights(self, members: Array | slice = ALL) -> Array:
         return self.learner.weights[torch.from_numpy(self._own[members])].cpu().numpy()
@@ -140,11 +138,8 @@ class NeuralTeam(Team):
 
     def chain_values(self, members: Array) -> Array:
         assert self.problem.truth is not None
-        x = dense_features(self.problem.basis, self.problem.truth.states)[None]
-        tables = self.learner.tables(x, x[:, :0], np.zeros(len(self.records), np.int64))
-        rows = np.full((len(self.records), x.shape[1]), -1, np.int32)
-        rows[members] = np.arange(x.shape[1])
-        return self.learner.predict(tables, rows)[members, :, 0]
+        x = dense_features(self.problem.basis, self.problem.truth.states)
+        return self.learner.outputs_on_shared_rows(x, members)[:, :, 0]
 
     def arrays(self) -> State:
         return super().arrays() | {"last": self._memory.last}

@@ -9,14 +9,13 @@ import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.compiled.jit import kernel, part
-from fa_torch.online.fused import Nets, run_member
+from fa_torch.models.description import Network
 from fa_torch.td.environments.dynamics import STATE, World, post
 from fa_torch.td.neural.agents import NeuralTeam
 from fa_torch.td.neural.steps import Batch, Books, Encoder, Memory, aim, respond, write_features
 from fa_torch.td.rounds import play_rounds
 from fa_torch.td.statistics import FINISHED
-from fa_torch.training.kernel import PREDICT, TRAIN
-from fa_torch.training.layout import Network
+from fa_torch.training.engines.numba.members import CompiledNetworks, predict_member, train_member
 
 
 class Outputs(NamedTuple):
@@ -37,34 +36,26 @@ def _copy(source: Array, target: Array) -> None:
 @kernel
 def _play(
     members: Array, ticks: int, world: World, books: Books, encoder: Encoder, memory: Memory, batch: Batch,
-    nets: Nets, store: Array, target: Array, inputs: Array, outputs: Outputs,
+    nets: CompiledNetworks, target: Array, inputs: Array, outputs: Outputs,
 ) -> None:  # fmt: skip
     first_row = np.zeros((len(inputs), 1, 1), np.int32)
-    # For each pass: the weights, the table, its rows, and where the outputs go. The last pass trains.
-    passes = (
-        (store, inputs, first_row, outputs.values),
-        (target, batch.next_x, batch.rows, outputs.later),
-        (store, batch.next_x, batch.rows, outputs.choosing),
-        (store, batch.x, batch.rows, outputs.now),
-        (store, batch.x, batch.rows, outputs.later),
-    )
+    values, later, choosing, now = [own.reshape(len(own), own.shape[1] * own.shape[2]) for own in outputs]
     for m in members:
         me = books.records[m]
         for _ in range(ticks):
             post(world, me, books.streams[m], books.mail[m], memory.last.shape[1])
             write_features(encoder, books.mail[m][STATE:], inputs[m, 0])
-            for place in range(len(passes)):
-                weights, x, rows, result = passes[place]
-                trains = place == len(passes) - 1
-                if trains:
-                    aim(m, me.method, memory.steps, batch, outputs.later, outputs.choosing, outputs.now)
-                if len(result):
-                    mode, flat = TRAIN if trains else PREDICT, result.reshape(len(result), -1)
-                    run_member(nets, m, mode, weights, x, batch.y, rows, batch.lr, flat)
-                if place == 0 and not respond(m, books, result[m, 0], encoder, memory, batch):
-                    break
+            predict_member(nets, m, nets.weights, inputs, first_row, values)
+            if respond(m, books, values[m], encoder, memory, batch):
+                predict_member(nets, m, target, batch.next_x, batch.rows, later)
+                if len(choosing):
+                    predict_member(nets, m, nets.weights, batch.next_x, batch.rows, choosing)
+                if len(now):
+                    predict_member(nets, m, nets.weights, batch.x, batch.rows, now)
+                aim(m, me.method, memory.steps, batch, outputs.later, outputs.choosing, outputs.now)
+                train_member(nets, m, batch.x, batch.y, batch.rows, batch.lr)
             if batch.copies[m]:
-                _copy(store[0, m], target[0, m])
+                _copy(nets.weights[m], target[m])
             if me.paused or me.phase >= FINISHED:
                 break
 
@@ -77,14 +68,12 @@ class FusedTeam(NeuralTeam):
         size = agent.replay.batch_size
         shapes = (count, 1), (count, size), (count * agent.double, size), (count * self._off_policy, size)
         outputs = Outputs(*(np.zeros((*shape, network.sizes[-1]), learner.real) for shape in shapes))
-        arrays = learner.store.numpy(), self._target.store.numpy(), self._inputs
+        arrays = self._target.weights.numpy(), self._inputs
 
         def play(members: Array, ticks: int) -> None:
-            nets = Nets.of(learner, network)
+            nets = learner.compiled()
             encoder = self._encoder._replace(phi=self._encoder.phi.copy(), spare=self._encoder.spare.copy())
             _play(members, ticks, world, self._books, encoder, self._memory, self._batch, nets, *arrays, outputs)
 
-        step_seconds = (
-            1e-6 + (1 + 1.5 * size / agent.replay.every) * network.row_seconds() + learner.step_seconds / count
-        )
+        step_seconds = 1e-6 + learner.engine.step_seconds(1 + 3 * size // (2 * agent.replay.every)) / count
         return play_rounds(self, play, step_seconds, seconds)

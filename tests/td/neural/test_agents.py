@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,8 @@ import torch
 from numpy.testing import assert_allclose
 
 import fa_torch
+from fa_torch.models.description import Network
 from fa_torch.online.replay import Replay
-from fa_torch.training.layout import Network
 
 SMALL = {"name": "mlp", "hidden": [7, 6]}
 
@@ -22,12 +23,12 @@ def first_network(n_in, n_out):
     return module
 
 
-@pytest.fixture(params=["kernel", "graph"])
-def engine(request, monkeypatch):
-    monkeypatch.setenv("FA_TORCH_ENGINE", request.param)
+@pytest.fixture(params=["numba", "stacked"])
+def on_each_engine(request, train):
+    return partial(train, engine=request.param)
 
 
-def test_on_line_td_steps_along_the_semi_gradient(train, engine):
+def test_on_line_td_steps_along_the_semi_gradient(on_each_engine):
     rng = np.random.default_rng(0)
     columns = ["a", "b", "next_a", "next_b", "reward"]
     log = pd.DataFrame(rng.normal(size=(12, 5)), columns=columns).assign(terminal=[0, 0, 1] * 4, rho=rng.random(12) * 2)
@@ -39,7 +40,7 @@ def test_on_line_td_steps_along_the_semi_gradient(train, engine):
             error = row[4] + 0.9 * (1 - row[5]) * network(row[2:4]) - value
             for weight in network.parameters():
                 weight += 0.05 * row[6] * error * weight.grad  # w += αρδ∇v(s)
-    run = train(
+    run = on_each_engine(
         log,
         env={"name": "table", "passes": 1, "shuffle": False, "ratio": "rho"},
         features={"scale": False},
@@ -54,11 +55,11 @@ def test_on_line_td_steps_along_the_semi_gradient(train, engine):
     "keys",
     [{"name": "q"}, {"name": "q", "double": True, "loss": "huber"}, {"name": "sarsa"}, {"name": "expected_sarsa"}],
 )
-def test_control_replays_against_a_target_network(train, own, engine, keys):
+def test_control_replays_against_a_target_network(on_each_engine, own, keys):
     replay = {"batch_size": 4, "start": 5, "every": 2, "size": 11}
     agent = {"lr": 0.02, "discount": 0.9, "epsilon": 0.5, "target_every": 7, "replay": replay, **keys}
     env = {"factory": own("Maze"), "kwargs": {"limit": 0}}
-    run = train(env=env, model=SMALL, agent=agent, episodes=12, greedy_episodes=0, precision="float64")
+    run = on_each_engine(env=env, model=SMALL, agent=agent, episodes=12, greedy_episodes=0, precision="float64")
     seen = sys.modules["environments_of_a_user"].SEEN[-1]
     network, memory, eye = first_network(5, 3), Replay([0], 11, {"row": ((7,), float)}), torch.eye(5).double()
     target, optimizer = copy.deepcopy(network), torch.optim.Adam(network.parameters(), lr=0.02)
@@ -100,10 +101,9 @@ def study(name):
 
 
 @pytest.mark.parametrize("name", STUDIES)
-def test_the_path_of_a_gpu_agrees_with_the_compiled_loop(finish, monkeypatch, name):
+def test_the_path_of_a_gpu_agrees_with_the_compiled_loop(finish, name):
     compiled, _ = finish(study(name))
-    monkeypatch.setenv("FA_TORCH_ENGINE", "graph")
-    for key, values in finish(study(name))[0].items():
+    for key, values in finish({**study(name), "engine": "stacked"})[0].items():
         assert_allclose(values, compiled[key], atol=1e-9, err_msg=key)
 
 

@@ -1,0 +1,1 @@
+"""The `numba` engine: built-in networks on a CPU."""

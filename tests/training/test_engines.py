@@ -1,0 +1,201 @@
+"""The conformance suite: every engine gives what the `module` engine gives."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fa_torch.config.fit import FitConfig
+from fa_torch.models.description import Network
+from fa_torch.training import batches, losses
+from fa_torch.training.batches import RowCounts, TableBatches
+from fa_torch.training.callbacks import LossCurves, callbacks_for
+from fa_torch.training.engines import cuda_graph
+from fa_torch.training.engines.base import Tables, Workload
+from fa_torch.training.engines.select import make_engine, select_engine
+from fa_torch.training.engines.stacked import StackedNetworks
+from fa_torch.training.loop import TrainingLoop
+from fa_torch.training.losses import RowLoss
+from fa_torch.training.optimizers import OptimizerSpec
+
+NETWORK = Network((3, 7, 2))
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+OPTIONS = [
+    {"method": "sgd", "momentum": 0.9, "schedule": "cosine", "l1": 1e-3},
+    {"patience": 3, "schedule": "inverse"},
+    {"restarts": 3, "restart_epochs": 2, "l2": 0.01},
+    {"average": 0.5, "grad_tol": 0.6},
+]
+ENGINES = ["numba", "stacked", "stacked modules", "module", "module modules"]  # With "modules", it is given those.
+
+
+def build(engine, loss, fits, starts, device=CPU):
+    weights = torch.tensor(np.array([NETWORK.initial(*start) for start in starts]))
+    work = Workload(loss, OptimizerSpec.of(fits), device, "float64", seeds=[seed for seed, _ in starts])
+    if engine.endswith("modules"):
+        modules = [NETWORK.module(own.clone()) for own in weights]
+        work = replace(work, modules=modules, example=torch.ones(2, 3, dtype=torch.float64))
+    else:
+        work = replace(work, network=NETWORK, initial_weights=weights)
+    return make_engine(work, engine.split()[0])
+
+
+def stack(members, engine, options, device=CPU):
+    """Member 0 has one batch fewer than member 1, and member 2 diverges."""
+    rng = np.random.default_rng(0)
+    x, y, counts = rng.normal(size=(2, 40, 3)), rng.normal(size=(2, 40, 2)), np.array([[24, 8, 8], [27, 7, 6]])
+    every = [(0.02, 5, 0), (0.05, 6, 1), (1e200, 7, 1)]
+    own = [(*every[m], start) for m in members for start in range(options.get("restarts", 1))]
+    lr, seeds, source, starts = map(list, zip(*own, strict=True))
+    fits = [FitConfig(lr=size, batch_size=8, epochs=12, **options) for size in lr]
+    built = build(engine, RowLoss(losses.squared), fits, list(zip(seeds, starts, strict=True)), device)
+    tables = Tables(*(torch.tensor(values, device=device) for values in (x, y, source)))
+    loop = TrainingLoop(built, TableBatches(tables, RowCounts(*counts[source].T), fits, seeds), 12)
+    loop.callbacks = [LossCurves(len(fits), 12), *callbacks_for(fits, loop)]
+    return loop
+
+
+def finish(loop):
+    loop.run()
+    return {name: values.cpu() for name, values in loop.state_dict().items()}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("options", OPTIONS)
+def test_a_member_in_a_stack_equals_it_alone_even_beside_one_that_diverges(engine, options):
+    together = finish(stack([0, 1, 2], engine, options))
+    assert together["diverged"].tolist() == [False, False, True]
+    for member in (0, 1):
+        alone = finish(stack([member], "module", options))
+        assert_close(together["weights"][member], alone["weights"][0], rtol=1e-9, atol=1e-11)
+        assert together["epochs_trained"][member] == alone["epochs_trained"][0]
+        assert together["valid_loss"][member].numpy() == pytest.approx(alone["valid_loss"][0].numpy())
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("options", OPTIONS)
+def test_stopping_after_any_step_and_resuming_changes_nothing(engine, options, monkeypatch):
+    whole = finish(stack([0, 1, 2], engine, options))
+    monkeypatch.setattr(batches, "SLICE_SECONDS", 1e-12)
+    loop = stack([0, 1, 2], engine, options)
+    while loop.advance() or not loop.finished:
+        state, loop = loop.state_dict(), stack([0, 1, 2], engine, options)
+        loop.load_state_dict(state)
+    assert torch.equal(loop.state_dict()["weights"][:2], whole["weights"][:2])
+    np.testing.assert_array_equal(loop.state_dict()["train_loss"][:2], whole["train_loss"][:2])
+
+
+@pytest.mark.parametrize("options", OPTIONS[:2])
+def test_any_engine_resumes_what_another_began(options, monkeypatch):
+    whole = finish(stack([0, 1], "module", options))
+    monkeypatch.setattr(batches, "SLICE_SECONDS", 1e-12)
+    state = stack([0, 1], "module", options).state_dict()
+    for engine in ENGINES * 2:
+        loop = stack([0, 1], engine, options)
+        loop.load_state_dict(state)
+        loop.advance()
+        state = loop.state_dict()
+    assert_close(finish(loop)["weights"], whole["weights"], rtol=1e-9, atol=1e-11)
+
+
+@pytest.mark.parametrize("engine", ENGINES[:3])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        *(RowLoss(f, chosen) for f in (losses.squared, losses.logistic, losses.huber) for chosen in (False, True)),
+        RowLoss(losses.softmax),
+    ],
+)
+def test_each_operation_of_an_engine_agrees_on_each_loss(engine, loss):
+    rng = np.random.default_rng(1)
+    x, y = 4 * rng.normal(size=(2, 9, 3)), np.stack([rng.random((2, 9)), rng.integers(2, size=(2, 9))], axis=-1)
+    tables = Tables(
+        torch.tensor(x), torch.tensor(y[..., 1:] if loss.function is losses.softmax else y), torch.arange(2)
+    )
+    rows = torch.tensor([[[3, 1, 8, 0], [2, 5, -1, -1]], [[-1] * 4, [7, 6, 4, -1]]], dtype=torch.int32)
+    found = []
+    for name in (engine, "module"):
+        built = build(name, loss, [FitConfig(weight_decay=0.1)] * 2, [(0, 0), (1, 0)])
+        built.train(tables, rows, torch.tensor([[0.1, 0.2], [0.3, 0.01]], dtype=torch.float64))
+        scores = built.evaluate(tables, rows[:, 0]), built.gradient(tables, rows[:, 1]), built.take_training_loss()
+        found.append((built.get_weights(), built.steps, built.predict(tables, rows[:, 1, :2]), *scores))
+    assert_close(*found, equal_nan=True)
+
+
+def test_the_fastest_engine_that_can_do_the_work_is_chosen_and_a_named_one_says_why_it_cannot():
+    fits, starts = [FitConfig()] * 2, [(0, 0), (1, 0)]
+    networks, modules = (build(name, RowLoss(losses.squared), fits, starts).work for name in ENGINES[1:3])
+    assert select_engine(networks).name == "numba" and select_engine(modules.subset([0])).name == "module"
+    assert select_engine(replace(networks, precision="bfloat16")).name == select_engine(modules).name == "stacked"
+    modules.modules[0][0].register_forward_hook(lambda *_: None)
+    assert select_engine(modules).name == "module"
+    with pytest.raises(ValueError, match="stacked cannot train this, because the module has hooks"):
+        select_engine(modules, "stacked")
+    with pytest.raises(ValueError, match="not a plain network"):
+        select_engine(modules, "numba")
+
+
+@pytest.mark.parametrize(
+    ("task", "config", "auto"),
+    [
+        ("regression", {"data": {"name": "lecture"}, "model": {"name": "mlp"}, "fit": {"epochs": 3}}, "valid_mse"),
+        ("bandit", {"agent": {"name": "neural", "hidden": [4]}, "rounds": 90}, "regret"),
+        ("td", {"model": {"name": "mlp", "hidden": [4]}, "steps": 90}, "value_rmse"),
+    ],
+)
+def test_every_task_runs_on_the_engine_that_is_named_and_records_it(train, task, config, auto):
+    runs = [train(task, engine=name, precision="float64", **config).summary for name in ("auto", "stacked", "module")]
+    assert [run["engine"] for run in runs] == ["numba", "stacked", "module"]
+    assert [run["best"]["metrics"][auto] for run in runs] == pytest.approx([runs[2]["best"]["metrics"][auto]] * 3)
+
+
+def test_an_engine_is_refused_for_work_that_takes_no_gradient_steps(train):
+    with pytest.raises(ValueError, match="takes no gradient steps"):
+        train(data={"name": "lecture"}, engine="stacked")
+
+
+@pytest.mark.parametrize("method", ["sgd", "adam"])
+@pytest.mark.parametrize("loss", [losses.squared, losses.logistic, losses.softmax])
+def test_the_gpu_step_keeps_every_tensor_on_its_device_and_never_reads_one_back(method, loss):
+    # A meta tensor has no values to read, and mixing it with a CPU tensor is an error.
+    network, optimizer = Network((3, 7, 1)), OptimizerSpec.of([FitConfig(method=method, l1=0.1, l2=0.1)] * 2)
+    start = torch.zeros(2, network.layout.size)
+    engine = StackedNetworks(Workload(RowLoss(loss), optimizer, torch.device("meta"), "float32", network, start))
+    with torch.device("meta"):
+        tables = Tables(torch.zeros(1, 9, 3), torch.zeros(1, 9, 1), torch.zeros(2, dtype=torch.int64))
+        rows, lr = torch.zeros(2, 4, dtype=torch.int32), torch.ones(2)
+    engine.step(tables, rows, lr)
+    assert all(values.is_meta for values in engine.state_dict().values())
+
+
+def test_a_graph_that_differs_from_the_eager_step_is_not_used(monkeypatch):
+    value = torch.ones(1)
+    monkeypatch.setattr(cuda_graph, "capture", lambda step, device: lambda: value.add_(2))
+    with pytest.warns(UserWarning, match="eagerly"):
+        step = cuda_graph.checked_replay(lambda: value.add_(1), [value])
+    step()
+    assert value.item() == 2
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.filterwarnings("error:A CUDA graph")
+def test_cuda_graphs_equal_eager_steps_and_the_cpu(options, monkeypatch):
+    replayed, cpu = finish(stack([0, 1, 2], "stacked", options, CUDA)), finish(stack([0, 1, 2], "numba", options))
+    monkeypatch.setattr(cuda_graph, "capture", lambda step, device: step)
+    eager = finish(stack([0, 1, 2], "stacked", options, CUDA))
+    for other in (eager, cpu):
+        assert_close(replayed["weights"][:2], other["weights"][:2])
+
+
+@pytest.mark.cuda
+def test_resuming_on_cuda_changes_nothing(monkeypatch):
+    whole = finish(stack([0, 1], "stacked", OPTIONS[0], CUDA))
+    monkeypatch.setattr(batches, "SLICE_SECONDS", 1e-12)
+    first, second = (stack([0, 1], "stacked", OPTIONS[0], CUDA) for _ in range(2))
+    for _ in range(7):
+        first.advance()
+    second.load_state_dict(first.state_dict())
+    assert torch.equal(finish(second)["weights"], whole["weights"])
