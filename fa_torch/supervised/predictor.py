@@ -23,6 +23,7 @@ from fa_torch.study.files import read_arrays, read_json, write_arrays, write_tex
 from fa_torch.supervised.fitted import blank_module
 from fa_torch.supervised.metrics import decide, log_probabilities
 from fa_torch.supervised.problem import Features, Job
+from fa_torch.supervised.saved_module import check_module, save_module, saved_config
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -127,7 +128,7 @@ class Predictor:
         write_arrays(folder / "weights.safetensors", nest("module", weights) | nest("encoder", self.encoder.arrays()))
         document = {
             "format": FORMAT,
-            "model": self.model.model_dump(),
+            "model": save_module(folder, self.module, self.model, self.encoder.width),
             "precision": self.precision,
             "terms": getattr(self.module, "terms", None),
             "inputs": [spec.stated() for spec in self.inputs],
@@ -144,7 +145,8 @@ class Predictor:
     def load(cls, folder: Path) -> "Predictor":
         saved: dict[str, Any] = read_json(folder / "model.json", FORMAT)
         arrays, _ = read_arrays(folder / "weights.safetensors")
-        encoder, model = Encoder.restore(unnest("encoder", arrays), saved["levels"]), ModelConfig(**saved["model"])
+        encoder = Encoder.restore(unnest("encoder", arrays), saved["levels"])
+        model = saved_config(folder, saved["model"])
         inputs, targets = (tuple(ColumnSpec(**spec) for spec in saved[name]) for name in ("inputs", "targets"))
         classes = tuple(saved["classes"])
         n_out = len(classes) if len(classes) > 2 else len(targets)
@@ -156,6 +158,7 @@ class Predictor:
             )
         for name, tensor in tensors.items():
             tensor.data.copy_(torch.from_numpy(weights[name]))
+        check_module(folder, module, model)
         data = DataConfig(**saved["data"])
         return cls(
             module,
