@@ -24,8 +24,6 @@ def read_times(table: Table, name: str, rows: Array) -> Array:
     if found.category_names:
         raise UserError(f"validation.time: {name} holds neither numbers nor dates. Force one with data.types.")
     times: Array = found.numbers[np.isin(table.rows, rows), 0]
-    if np.isnan(times).all():
-        raise UserError(f"validation.time: {name} is empty in every row of {table.source} that has a target.")
     return times
 
 

@@ -54,7 +54,9 @@ def read_data(config: SupervisedConfig, frame: "pd.DataFrame | None") -> Dataset
     found = dataset.from_table(table, targets, classify, positive=data.positive, group=validation.group)
     if validation.time is None:
         return found
-    return replace(found, times=read_times(table, validation.time, found.rows))
+    if np.isnan(times := read_times(table, validation.time, found.rows)).all():
+        raise UserError(f"validation.time: {validation.time} is empty in every row that has a target.")
+    return replace(found, times=times)
 
 
 @dataclass(frozen=True)
