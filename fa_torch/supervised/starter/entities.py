@@ -115,7 +115,7 @@ def is_code(column: Column, target: Array, units: Array) -> bool:
         return False
     if named_as_code(column.name) or named_as_id(column.name):
         return True
-    if not 4 <= column.n_distinct <= len(column.filled) / 3:
+    if not 4 <= column.n_distinct <= len(column.filled) / 3 or column.filled.max() <= 5:  # A scale of grades.
         return False
     if column.filled.min() < 0 or column.sizes[0] > len(column.filled) / 2:
         return False  # An amount that is mostly nothing is no code.
