@@ -77,7 +77,7 @@ def submit(
     """Check the config and the data here, and hand the study to Slurm. Returns what was done."""
     study = _read_trusted(config, overrides, trust, submitting=True)
     from fa_torch.memory import job_memory
-    from fa_torch.study import slurm
+    from fa_torch.study.cluster import slurm
 
     with job_memory(study.config.cluster.memory_bytes(), runs_here=False):
         return slurm.submit(make_task(study), make_task, Path(out).expanduser(), dry_run)
@@ -88,7 +88,7 @@ def load(run: Place, *, trust: bool = False, **choices: Any) -> Any:
 
     trust: run the code that the run names even if it comes from elsewhere. This is remembered.
     """
-    from fa_torch.study.files import interpreting
+    from fa_torch.storage.files import interpreting
     from fa_torch.study.folder import Run
     from fa_torch.study.trust import model_factory
 

@@ -43,7 +43,7 @@ def train(
     """Train a study, or resume it."""
     from fa_torch import api
     from fa_torch.console import Terminal, show
-    from fa_torch.study.exhibits import read_page
+    from fa_torch.report.elements import read_page
 
     try:
         with closing(Terminal(_beside_python("tensorboard"))) as terminal:
@@ -90,19 +90,23 @@ def init(
 @app.command()
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Finished run folders.")],
-    out: Annotated[Path, typer.Option(help="Where a comparison goes.")] = Path("comparison.html"),
+    out: Annotated[Path | None, typer.Option(help="Where a comparison goes; by default comparison.html.")] = None,
 ) -> None:
     """Rebuild one run's report, or compare several runs."""
     from fa_torch.console import show
-    from fa_torch.study.exhibits import read_page
+    from fa_torch.report.elements import read_page
+    from fa_torch.report.html import write_report
+    from fa_torch.study.comparison import compare
     from fa_torch.study.folder import Run
-    from fa_torch.study.report import compare, write_report
 
     finished = [Run(run) for run in runs]
     if len(finished) == 1:
+        if out:
+            raise UserError(f"--out is for a comparison of several runs. One run's page is {runs[0] / 'report.html'}.")
         write_report(read_page(runs[0]), runs[0])
         out = runs[0] / "report.html"
     else:
+        out = out or Path("comparison.html")
         show(compare(finished, out.expanduser()))
     print(f"Wrote {out}")
 
@@ -126,7 +130,7 @@ def submit(
 @app.command()
 def status(run: RunFolder) -> None:
     """Show a run's progress, its failures and where their logs are."""
-    from fa_torch.study.files import interpreting
+    from fa_torch.storage.files import interpreting
     from fa_torch.study.status import status
 
     with interpreting(run):

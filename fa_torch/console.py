@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
-from fa_torch.study.exhibits import Page
+from fa_torch.report.elements import Page
 from fa_torch.study.watcher import Watcher
 
 _SHOWN_ROWS = 20

@@ -10,7 +10,7 @@ import xxhash
 from fa_torch.arrays import State
 from fa_torch.bandits.inputs import Input
 from fa_torch.errors import UserError
-from fa_torch.study.files import read_arrays, read_json, write_arrays, write_json
+from fa_torch.storage.files import read_arrays, read_json, write_arrays, write_json
 from fa_torch.study.folder import Run
 
 FORMAT = 1

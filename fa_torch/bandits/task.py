@@ -15,8 +15,8 @@ from fa_torch.config import keys
 from fa_torch.config.bandit import BanditConfig
 from fa_torch.config.study import Study
 from fa_torch.devices import choose_device, require_memory
+from fa_torch.report.elements import Exhibit, number
 from fa_torch.study import curves
-from fa_torch.study.exhibits import Exhibit, number
 from fa_torch.study.intervals import estimates
 from fa_torch.study.overview import learning_curves
 from fa_torch.study.results import rank

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fa_torch.arrays import State, nest, unnest
-from fa_torch.study.files import check_format, interpreting, read_arrays, write_arrays, write_text
+from fa_torch.storage.files import check_format, interpreting, read_arrays, write_arrays, write_text
 from fa_torch.study.task import Curve, Finished, Stack
 
 FORMAT = 2  # The stacks that laid out their state otherwise in format 1 migrate it as they restore it.

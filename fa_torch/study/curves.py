@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fa_torch.study.files import replacing
+from fa_torch.storage.files import replacing
 from fa_torch.study.task import Curve, Finished, Member, Task
 
 Curves = dict[str, Curve]

@@ -10,20 +10,26 @@ import torch
 from fa_torch.arrays import State
 from fa_torch.devices import describe
 from fa_torch.errors import Interrupted, UserError
-from fa_torch.study.board import Board
 from fa_torch.study.checkpoints import Checkpoints, halves
-from fa_torch.study.ranks import Ranks
+from fa_torch.study.cluster.ranks import Ranks
+from fa_torch.study.curve_writer import CurveWriter
 from fa_torch.study.signals import Signals
 from fa_torch.study.task import Finished, Stack, Task
 from fa_torch.study.watcher import Watcher
 
-_BOARD_SECONDS = 2.0
+_CURVE_SECONDS = 2.0
 
 
 class Driver:
-    def __init__(self, task: Task[Any], folder: Path, board: Board, watcher: Watcher, team: Ranks) -> None:
+    def __init__(self, task: Task[Any], folder: Path, curve_writer: CurveWriter, watcher: Watcher, team: Ranks) -> None:
         """team: the ranks that advance every stack together. Its leader alone writes."""
-        self._task, self._folder, self._board, self._watcher, self._team = task, folder, board, watcher, team
+        self._task, self._folder, self._curve_writer, self._watcher, self._team = (
+            task,
+            folder,
+            curve_writer,
+            watcher,
+            team,
+        )
         self._checkpoints, self._signals = Checkpoints(folder), Signals()
         self._unsaved: dict[str, Finished] = {}  # A study that ends within one interval never writes these.
         self._saved_at = self._logged_at = time.monotonic()
@@ -56,7 +62,7 @@ class Driver:
                         "one member does not fit in the GPU's memory. Use a smaller model or batch, or device: cpu."
                     ) from None
             torch.cuda.empty_cache()
-            self._board.forget(name)
+            self._curve_writer.forget(name)
             self._checkpoints.split(name)
         return [part for half in halves(name, members) for part in self._planned(*half)]
 
@@ -70,13 +76,13 @@ class Driver:
                 self._pause((name, stack))
                 stack.advance()
                 self._watcher.advance(name, stack.progress * max(1, len(members)))
-                if members and self._team.leads and time.monotonic() - self._logged_at > _BOARD_SECONDS:
-                    self._board.observe(name, members, stack.curves())
+                if members and self._team.leads and time.monotonic() - self._logged_at > _CURVE_SECONDS:
+                    self._curve_writer.observe(name, members, stack.curves())
                     self._logged_at = time.monotonic()
             finished = Finished(members, stack.outcome(), stack.curves(), describe(stack.device), stack.engine)
             self._unsaved[name] = finished
         if members and self._team.leads:
-            self._board.observe(name, members, finished.curves)
+            self._curve_writer.observe(name, members, finished.curves)
         self._watcher.advance(name, max(1, len(members)))
         return finished
 

@@ -20,7 +20,7 @@ from fa_torch.config.study import Study
 from fa_torch.config.tasks import SCHEMAS
 from fa_torch.errors import UserError
 from fa_torch.imports import is_in, source_hash, split_path
-from fa_torch.study.files import RESTORE, damaged, interpreting, read_json, write_text
+from fa_torch.storage.files import RESTORE, damaged, interpreting, read_json, write_text
 from fa_torch.study.trust import named_code, remember_study
 
 if TYPE_CHECKING:

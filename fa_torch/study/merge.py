@@ -11,13 +11,13 @@ import torch
 from fa_torch import __version__
 from fa_torch.config import text
 from fa_torch.errors import UserError
+from fa_torch.report.elements import Page
+from fa_torch.storage.files import write_json, write_text
 from fa_torch.study import curves as regroup
 from fa_torch.study import overview, results
-from fa_torch.study.board import Board
 from fa_torch.study.checkpoints import Checkpoints
+from fa_torch.study.curve_writer import CurveWriter
 from fa_torch.study.driver import Driver
-from fa_torch.study.exhibits import Page
-from fa_torch.study.files import write_json, write_text
 from fa_torch.study.folder import FORMAT
 from fa_torch.study.task import Findings, Finished, Task
 
@@ -27,7 +27,7 @@ class NoResult(UserError):
 
 
 def merge(
-    task: Task[Any], folder: Path, finished: list[Finished], driver: Driver, board: Board, started: float
+    task: Task[Any], folder: Path, finished: list[Finished], driver: Driver, curve_writer: CurveWriter, started: float
 ) -> None:
     scores = task.score(finished)
     if scores.diverged.all() and (remedy := task.remedy()):
@@ -43,7 +43,9 @@ def merge(
     curves = regroup.by_setting(task, finished)
     ranking = results.ranking(task, scores, order, conclusion.shown)
     logged = [name for name in ranking.header if name in task.config.metrics()]
-    board.finish(curves, [{name: found[name].value for name in logged if name in found} for found in scores.settings])
+    curve_writer.finish(
+        curves, [{name: found[name].value for name in logged if name in found} for found in scores.settings]
+    )
     if count := int(scores.diverged.sum()):
         conclusion.headline.append(f"{count:,} of {len(task.members):,} members diverged; their settings rank last.")
     general = overview.learning_curves(task, curves, order) + overview.parameter_studies(task, scores, order)
@@ -57,9 +59,9 @@ def merge(
     )
     write_text(folder / "report.json", page.model_dump_json())
     if task.config.report:
-        from fa_torch.study.report import write_report
+        from fa_torch.report.html import write_report
 
-        board.add_figures(write_report(page, folder))
+        curve_writer.add_figures(write_report(page, folder))
 
     metrics: dict[str, float] = {}
     for name, found in scores.settings[order[0]].items():

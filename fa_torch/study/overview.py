@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fa_torch.report.elements import Plot, Series
 from fa_torch.study.curves import Curves
-from fa_torch.study.exhibits import Plot, Series
 from fa_torch.study.intervals import mean_and_margin
 from fa_torch.study.results import swept_keys
 from fa_torch.study.task import Scores, Task

@@ -8,7 +8,7 @@ import numpy as np
 from fa_torch.arrays import Array
 from fa_torch.config import text
 from fa_torch.data.tables import write_csv
-from fa_torch.study.exhibits import Sheet, number
+from fa_torch.report.elements import Sheet, number
 from fa_torch.study.intervals import Estimate
 from fa_torch.study.task import Scores, Task
 

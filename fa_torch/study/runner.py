@@ -7,12 +7,12 @@ from typing import Any
 from fa_torch.devices import choose_device
 from fa_torch.errors import UserError
 from fa_torch.study import folder as folders
-from fa_torch.study.board import Board
 from fa_torch.study.checkpoints import Checkpoints, Plan, named
+from fa_torch.study.cluster.ranks import Ranks, join
+from fa_torch.study.curve_writer import CurveWriter
 from fa_torch.study.driver import Driver
 from fa_torch.study.folder import Run
 from fa_torch.study.merge import NoResult, merge
-from fa_torch.study.ranks import Ranks, join
 from fa_torch.study.task import Task
 from fa_torch.study.watcher import Watcher
 
@@ -36,18 +36,18 @@ def unfinished(folder: Path, plan: Plan) -> list[str]:
 
 def train_share(task: Task[Any], folder: Path, share: Plan, worker: int, watcher: Watcher, team: Ranks) -> None:
     """Finish some of the stacks, and leave their outcomes in the folder for whoever merges."""
-    board = Board(folder, task, (place for members in share.values() for place in members), worker)
-    driver = Driver(task, folder, board, watcher, team)
+    curve_writer = CurveWriter(folder, task, (place for members in share.values() for place in members), worker)
+    driver = Driver(task, folder, curve_writer, watcher, team)
     driver.train(share)
     driver.save()
 
 
 def train_and_merge(task: Task[Any], folder: Path, plan: Plan, watcher: Watcher, started: float) -> None:
     """Finish whatever is left of the plan, and write the results."""
-    board = Board(folder, task, range(len(task.members)))
-    driver = Driver(task, folder, board, watcher, Ranks())
+    curve_writer = CurveWriter(folder, task, range(len(task.members)))
+    driver = Driver(task, folder, curve_writer, watcher, Ranks())
     try:
-        merge(task, folder, driver.train(plan), driver, board, started)
+        merge(task, folder, driver.train(plan), driver, curve_writer, started)
     except UserError as error:
         if isinstance(error, NoResult) or not Checkpoints(folder).exist():
             folders.clear(folder)

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from fa_torch.errors import UserError
+from fa_torch.storage.files import read_json
 from fa_torch.study import folder as folders
 from fa_torch.study.checkpoints import Checkpoints, named
-from fa_torch.study.files import read_json
 
 DELETE = "Delete that file: it only records Slurm's jobs."
 _STATES = {

@@ -12,7 +12,7 @@ import torch
 
 from fa_torch.arrays import Array, State
 from fa_torch.config.study import C, Setting, Study
-from fa_torch.study.exhibits import Exhibit
+from fa_torch.report.elements import Exhibit
 from fa_torch.study.intervals import Estimate, estimates
 
 

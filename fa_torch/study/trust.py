@@ -18,7 +18,7 @@ from fa_torch.config import text
 from fa_torch.config.study import Study, import_keys
 from fa_torch.errors import UserError
 from fa_torch.imports import file_hash, is_in, module_file, split_path
-from fa_torch.study.files import read_json
+from fa_torch.storage.files import read_json
 
 SOURCES = "code.zip"  # In model/: a copy of the user's module, as it was trained.
 _remembered: set[Path] = set()  # Serves this process where the state folder cannot be written.

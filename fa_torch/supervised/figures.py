@@ -7,8 +7,8 @@ import numpy as np
 from fa_torch.arrays import Array
 from fa_torch.data.dataset import Dataset
 from fa_torch.data.splits import NON_TEST
+from fa_torch.report.elements import Bars, Exhibit, Plot, Series, Sheet
 from fa_torch.seeds import generator
-from fa_torch.study.exhibits import Bars, Exhibit, Plot, Series, Sheet
 from fa_torch.supervised.coefficients import Coefficients
 from fa_torch.supervised.metrics import log_probabilities
 from fa_torch.supervised.predictor import Predictor

@@ -8,7 +8,7 @@ import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.data.splits import NON_TEST
-from fa_torch.study.exhibits import Exhibit, Plot, Series, Sheet, Surface, number
+from fa_torch.report.elements import Exhibit, Plot, Series, Sheet, Surface, number
 from fa_torch.study.task import Findings
 from fa_torch.supervised.coefficients import coefficients
 from fa_torch.supervised.figures import spaced

@@ -19,7 +19,7 @@ from fa_torch.data.encoding import Encoder, batches
 from fa_torch.data.tables import Table, read_for_prediction, write_csv
 from fa_torch.data.unfamiliar import UnfamiliarCells
 from fa_torch.errors import UserError
-from fa_torch.study.files import read_arrays, read_json, write_arrays, write_text
+from fa_torch.storage.files import read_arrays, read_json, write_arrays, write_text
 from fa_torch.supervised.fitted import blank_module
 from fa_torch.supervised.metrics import decide, log_probabilities
 from fa_torch.supervised.problem import Features, Job

@@ -16,7 +16,7 @@ from fa_torch.arrays import Array
 from fa_torch.config.supervised import ModelConfig
 from fa_torch.errors import UserError
 from fa_torch.imports import module_file, split_path
-from fa_torch.study.files import read_arrays, replacing, write_arrays
+from fa_torch.storage.files import read_arrays, replacing, write_arrays
 from fa_torch.study.trust import SOURCES, Code, model_factory
 
 _PROBES = "probes.safetensors"

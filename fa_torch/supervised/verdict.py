@@ -7,7 +7,7 @@ import numpy as np
 from fa_torch.arrays import Array
 from fa_torch.data.dataset import Dataset
 from fa_torch.data.splits import NON_TEST
-from fa_torch.study.exhibits import number
+from fa_torch.report.elements import number
 from fa_torch.study.intervals import Estimate, mean_and_margin
 from fa_torch.supervised.metrics import decide, from_tallies, log_probabilities, tally
 from fa_torch.supervised.problem import Problem

@@ -14,7 +14,7 @@ from fa_torch.errors import UserError
 from fa_torch.features.maps import Basis, dense_features, features
 from fa_torch.features.space import Input, Space
 from fa_torch.online.exploration import choose
-from fa_torch.study.files import read_arrays, read_json, write_arrays, write_json
+from fa_torch.storage.files import read_arrays, read_json, write_arrays, write_json
 from fa_torch.td.bounds import check_states
 from fa_torch.td.linear.rules import linear_values
 from fa_torch.td.problem import Problem

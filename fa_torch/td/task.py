@@ -14,8 +14,8 @@ from fa_torch.devices import choose_device, require_memory
 from fa_torch.errors import UserError
 from fa_torch.models.description import Network
 from fa_torch.models.networks import check_sizes
+from fa_torch.report.elements import number
 from fa_torch.study.curves import write_parquet
-from fa_torch.study.exhibits import number
 from fa_torch.study.task import Conclusion, Findings, Finished, Member, Scores, Task
 from fa_torch.td import policy
 from fa_torch.td.agent_stack import Entrant

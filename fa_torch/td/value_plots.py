@@ -6,7 +6,7 @@ import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.features.space import Input
-from fa_torch.study.exhibits import Plot, Series, Surface
+from fa_torch.report.elements import Plot, Series, Surface
 from fa_torch.study.intervals import mean_and_margin
 from fa_torch.td.policy import Form
 from fa_torch.td.problem import Problem

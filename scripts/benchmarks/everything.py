@@ -14,8 +14,8 @@ import pandas as pd
 from everyday import CASES, FOLDER, case, rows, trained
 from timing import timed
 
-from fa_torch.study.exhibits import Sheet, read_page
-from fa_torch.study.report import write_report
+from fa_torch.report.elements import Sheet, read_page
+from fa_torch.report.html import write_report
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 

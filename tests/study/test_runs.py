@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 import fa_torch
 from fa_torch.config import text
 from fa_torch.errors import Interrupted
-from fa_torch.study import files
+from fa_torch.storage import files
 from fa_torch.study import folder as folders
 from fa_torch.study.status import status
 from fa_torch.study.watcher import Watcher

@@ -7,7 +7,7 @@ import pytest
 import fa_torch
 from fa_torch.api import make_task
 from fa_torch.config.study import read_study
-from fa_torch.study.files import read_arrays, write_arrays
+from fa_torch.storage.files import read_arrays, write_arrays
 
 ENVIRONMENTS = Path(__file__).with_name("environments_of_a_user.py")
 

@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_json
 from fa_torch.bandits.live.checks import Action, Context
 from fa_torch.bandits.live.log import Event, Head, ImportedRow, Log, Row, Standing, repeated
 from fa_torch.errors import UserError
-from fa_torch.study.files import check_format
+from fa_torch.storage.files import check_format
 
 FORMAT = 2
 _APPLICATION = 0x66615F74  # "fa_t"

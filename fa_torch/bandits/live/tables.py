@@ -20,7 +20,7 @@ from fa_torch.config.keys import from_keywords
 from fa_torch.config.offpolicy import LogConfig
 from fa_torch.data.tables import write_csv
 from fa_torch.errors import UserError
-from fa_torch.study.files import replacing
+from fa_torch.storage.files import replacing
 
 
 def _settled(rows: list[Row], window: float) -> list[Row]:

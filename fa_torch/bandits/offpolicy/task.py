@@ -19,8 +19,8 @@ from fa_torch.config.bandit import EnvConfig
 from fa_torch.config.offpolicy import ESTIMATORS, OffPolicyConfig, RewardModelConfig
 from fa_torch.config.study import Study
 from fa_torch.errors import UserError
+from fa_torch.report.elements import Bars, Exhibit, Sheet, number
 from fa_torch.seeds import generator
-from fa_torch.study.exhibits import Bars, Exhibit, Sheet, number
 from fa_torch.study.intervals import Estimate, estimates
 from fa_torch.study.task import Conclusion, Curve, Findings, Finished, Scores, Stack, Task
 

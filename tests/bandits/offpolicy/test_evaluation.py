@@ -9,7 +9,7 @@ from fa_torch.api import make_task
 from fa_torch.bandits.offpolicy import estimators, rewards
 from fa_torch.bandits.offpolicy import task as evaluation
 from fa_torch.config.study import read_study
-from fa_torch.study.exhibits import read_page
+from fa_torch.report.elements import read_page
 
 METHODS = ("ips", "snips", "dm", "dr")
 

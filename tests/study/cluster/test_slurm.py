@@ -12,7 +12,7 @@ import pytest
 
 import fa_torch
 from fa_torch.config import text
-from fa_torch.study.slurm import minutes
+from fa_torch.study.cluster.slurm import minutes
 from fa_torch.study.status import status
 
 STUDY = {
@@ -129,7 +129,7 @@ def test_a_signalled_job_requeues_and_the_array_finishes_with_the_same_results(s
 @pytest.mark.slow
 def test_in_the_sbatch_example_the_warning_reaches_the_workers(slurm, tmp_path):
     (tmp_path / "c.yaml").write_text(text.dump(LONG))
-    script, log = Path(__file__).parents[2] / "scripts" / "cluster" / "torchrun.sbatch", tmp_path / "job.out"
+    script, log = Path(__file__).parents[3] / "scripts" / "cluster" / "torchrun.sbatch", tmp_path / "job.out"
     options = [
         "--parsable",
         "--nodes=1",

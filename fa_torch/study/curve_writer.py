@@ -5,33 +5,22 @@ Events are derived from the stacks' own curves. A resumed study writes them afre
 
 import re
 import shutil
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.plugins.hparams import summary_v2 as hparams
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from fa_torch.config import text
+from fa_torch.report.tensorboard import Event, EventFile, hyperparameters, image, scalars
 from fa_torch.study import curves as regroup
 from fa_torch.study.curves import Curves
 from fa_torch.study.intervals import mean_and_margin, mean_of
 from fa_torch.study.task import Task
 
 
-def _scalars(step: int, values: Mapping[str, float]) -> Event:
-    event = Event(step=step)
-    for tag, value in values.items():
-        event.summary.value.add(tag=tag, simple_value=value)
-    return event
-
-
-class Board:
+class CurveWriter:
     def __init__(self, folder: Path, task: Task[Any], places: Iterable[int], worker: int = 0) -> None:
         """places: the members that this process reports. A setting that others share goes under partial/."""
         self._root, self._task, self._worker = folder / "tensorboard", task, worker
@@ -39,7 +28,7 @@ class Board:
         self._sizes = Counter(member.setting for member in task.members)
         self._pieces: dict[int, dict[str, tuple[int, Curves]]] = defaultdict(dict)
         self._written: dict[int, dict[str, int]] = defaultdict(dict)
-        self._files: dict[Path, Path] = {}
+        self._files: dict[Path, EventFile] = {}
 
     def _folder(self, setting: int) -> Path:
         width = len(str(len(self._task.settings) - 1))
@@ -47,28 +36,12 @@ class Board:
         return self._root / f"{setting:0{width}}_{label}"
 
     def _append(self, folder: Path, events: Sequence[Event]) -> None:
-        now = time.time()
-        if folder not in self._files:
-            folder.mkdir(parents=True, exist_ok=True)
-            for old in folder.glob("events.out.tfevents.*"):
-                old.unlink()
-            self._files[folder] = folder / f"events.out.tfevents.{now:.6f}.fa_torch"
-            # START tells a TensorBoard that is already open to forget the points that it has.
-            events = [
-                Event(file_version="brain.Event:2"),
-                Event(session_log=SessionLog(status=SessionLog.START)),
-                *events,
-            ]
-        with self._files[folder].open("ab") as file:
-            writer = RecordWriter(file)
-            for event in events:
-                event.wall_time = now
-                writer.write(event.SerializeToString())
+        self._files.setdefault(folder, EventFile(folder)).append(events)
 
-    def _introduction(self, setting: int) -> list[Event]:
+    def _hyperparameters(self, setting: int) -> list[Event]:
         swept = self._task.settings[setting].swept or {"setting": "default"}
         values = {name: v if isinstance(v, int | float | str) else text.inline(v) for name, v in swept.items()}
-        return [Event(summary=hparams.hparams_pb(values, trial_id=self._folder(setting).name))]
+        return [hyperparameters(values, self._folder(setting).name)]
 
     def observe(self, name: str, places: Sequence[int], curves: Curves) -> None:
         """Log the points that all of a setting's members have now reached."""
@@ -99,12 +72,12 @@ class Board:
                 for step, value in zip(steps[start:].tolist(), line.tolist(), strict=True):
                     if value == value:
                         points[step][name] = value
-        events = [*(_scalars(step, points[step]) for step in sorted(points)), *last]
+        events = [*(scalars(step, points[step]) for step in sorted(points)), *last]
         folder = self._folder(setting)
         if self._expected[setting] < self._sizes[setting]:
             folder = self._root / "partial" / folder.name / str(self._worker)
         elif folder not in self._files:
-            events = self._introduction(setting) + events
+            events = self._hyperparameters(setting) + events
         if events:
             self._append(folder, events)
 
@@ -115,11 +88,7 @@ class Board:
             if self._expected[setting] < self._sizes[setting]:
                 self._expected[setting], self._written[setting] = self._sizes[setting], {}
             finite = {f"score/{name}": value for name, value in values.items() if np.isfinite(value)}
-            self._log(setting, curves.get(setting, {}), [_scalars(0, finite)])
+            self._log(setting, curves.get(setting, {}), [scalars(0, finite)])
 
     def add_figures(self, pictures: Mapping[str, bytes]) -> None:
-        events = []
-        for name, png in pictures.items():
-            image = Summary.Image(encoded_image_string=png)
-            events.append(Event(summary=Summary(value=[Summary.Value(tag=f"figures/{name}", image=image)])))
-        self._append(self._root / "figures", events)
+        self._append(self._root / "figures", [image(f"figures/{name}", png) for name, png in pictures.items()])

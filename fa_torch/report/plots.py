@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fa_torch.study.exhibits import Bars, Plot, Series, Surface
+from fa_torch.report.elements import Bars, Plot, Series, Surface
 
 _STYLE: Any = {
     "text.parse_math": False,  # A column may be called "$ per $".

@@ -10,10 +10,10 @@ from typing import Any
 from fa_torch.config.section import ClusterConfig
 from fa_torch.config.study import Study
 from fa_torch.errors import UserError
+from fa_torch.storage.files import interpreting, read_json, write_json
 from fa_torch.study import folder as folders
 from fa_torch.study.checkpoints import Plan, named
-from fa_torch.study.files import interpreting, read_json, write_json
-from fa_torch.study.jobs import ArrayJob
+from fa_torch.study.cluster.jobs import ArrayJob
 from fa_torch.study.runner import prepare, unfinished
 from fa_torch.study.status import DELETE
 from fa_torch.study.task import Task

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from fa_torch.study.files import interpreting, read_json
+from fa_torch.storage.files import interpreting, read_json
 
 
 def _as_lists(values: Any) -> Any:

@@ -12,10 +12,10 @@ from fa_torch.config.study import Study, read_study
 from fa_torch.devices import choose_device
 from fa_torch.errors import Interrupted, UserError
 from fa_torch.memory import job_memory
+from fa_torch.storage.files import write_json
 from fa_torch.study import folder as folders
 from fa_torch.study.checkpoints import named
-from fa_torch.study.files import write_json
-from fa_torch.study.ranks import Ranks
+from fa_torch.study.cluster.ranks import Ranks
 from fa_torch.study.runner import train_and_merge, train_share, unfinished
 from fa_torch.study.task import Task
 from fa_torch.study.watcher import Watcher

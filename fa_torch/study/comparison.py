@@ -1,34 +1,13 @@
-"""report.html: one self-contained page, for one run or to compare several."""
+"""A page that sets the winners of several runs side by side."""
 
-from base64 import b64encode
 from collections.abc import Sequence
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from fa_torch.config import text
-from fa_torch.study.drawing import draw
-from fa_torch.study.exhibits import Exhibit, Page, Plot, Sheet, number, read_page
-from fa_torch.study.files import replacing, write_text
+from fa_torch.report.elements import Exhibit, Page, Plot, Sheet, number, read_page
+from fa_torch.report.html import write_page
 from fa_torch.study.folder import Run, read_record
 from fa_torch.study.outputs import COMPARISON_TITLE, check_comparison_path
-
-
-def _render(page: Page, path: Path) -> dict[str, bytes]:
-    pictures = {exhibit.name: draw(exhibit) for exhibit in page.exhibits if not isinstance(exhibit, Sheet)}
-    pages = Environment(loader=PackageLoader("fa_torch.study", ""), autoescape=True, undefined=StrictUndefined)
-    encoded = {name: b64encode(png).decode() for name, png in pictures.items()}
-    write_text(path, pages.get_template("report.html").render(page=page, pictures=encoded))
-    return pictures
-
-
-def write_report(page: Page, folder: Path) -> dict[str, bytes]:
-    """Write the page, and each of its figures as a file. Returns those figures."""
-    pictures = _render(page, folder / "report.html")
-    for name, png in pictures.items():
-        with replacing(folder / "figures" / f"{Path(name).name}.png") as draft:
-            draft.write_bytes(png)
-    return pictures
 
 
 def _winners_curves(runs: Sequence[Run], pages: Sequence[Page]) -> list[Exhibit]:
@@ -46,7 +25,6 @@ def _winners_curves(runs: Sequence[Run], pages: Sequence[Page]) -> list[Exhibit]
 
 
 def compare(runs: Sequence[Run], path: Path) -> Page:
-    """Write a page that sets the runs' winners side by side."""
     check_comparison_path(path)
     pages, names = [read_page(run.path) for run in runs], [str(run.path) for run in runs]
     found = [run.summary["best"]["metrics"] for run in runs]
@@ -76,5 +54,5 @@ def compare(runs: Sequence[Run], path: Path) -> Page:
         exhibits=[*([differing] if differences else []), *_winners_curves(runs, pages)],
         config="",
     )
-    _render(page, path)
+    write_page(page, path)
     return page

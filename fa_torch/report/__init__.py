@@ -1,0 +1,1 @@
+"""Draws plots and tables as a page and in TensorBoard. It knows neither tasks nor studies."""

@@ -1,0 +1,1 @@
+"""Studies across processes: torchrun's ranks, and Slurm's jobs."""
