@@ -26,6 +26,8 @@ from fa_torch.study.trust import named_code, remember_study
 if TYPE_CHECKING:
     import pandas as pd
 
+    from fa_torch.study.task import Task
+
 FORMAT = 1
 _WAIT_SECONDS = 120
 # What a study writes. study.json, which claims them, comes last, so that it is removed last.
@@ -36,12 +38,18 @@ _OWNED = (
 )
 
 
-def default_folder(study: Study[Any], fingerprint: str) -> Path:
+def as_started(folder: Path, task: "Task[Any]") -> "Task[Any]":
+    """The task with the defaults of the version that started the folder's run, if it holds one."""
+    return task.as_started(read_record(folder)[0]["keys"]) if (folder / "study.json").is_file() else task
+
+
+def default_folder(task: "Task[Any]") -> Path:
     """The latest folder under runs/ in which this study was left unfinished, or else a new one."""
+    study = task.study
     for folder in sorted(Path("runs").glob(f"{glob.escape(study.name)}-[0-9]*"), reverse=True):
         with suppress(UserError):  # It holds another study.
             free = not (is_finished(folder) or (folder / "cluster").exists() or is_held(folder, "folder"))
-            if free and check_same(folder, study, fingerprint):
+            if free and check_same(folder, (started := as_started(folder, task)).study, started.fingerprint):
                 return folder
     stem = f"{study.name}-{datetime.now():%Y%m%d-%H%M%S}"
     for number in count(1):

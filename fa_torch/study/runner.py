@@ -68,8 +68,10 @@ def run(task: Task[Any], out: Path | None, watcher: Watcher, started: float) -> 
     choose_device(task.config.device)
     ranks = join(task.config.device)
     watcher = watcher if ranks.leads else Watcher()
-    task.together = _shares_batches(task, ranks)
-    folder = ranks.from_leader(lambda: out or folders.default_folder(task.study, task.fingerprint))
+    together = _shares_batches(task, ranks)
+    folder = ranks.from_leader(lambda: out or folders.default_folder(task))
+    task = folders.as_started(folder, task)
+    task.together = together
     with ExitStack() as held:
 
         def open_folder() -> tuple[Plan | None, list[str]]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol
@@ -116,6 +116,10 @@ class Task(ABC, Generic[C]):
     @property
     def seeds(self) -> range:
         return range(self.config.seed, self.config.seed + self.config.seeds)
+
+    def as_started(self, keys: Container[str]) -> "Task[C]":
+        """The task that continues a run which recorded these config keys, and so lacks any that came later."""
+        return self
 
     def describe(self) -> str:
         """Such as: 200 members (8 settings × 5 folds × 5 seeds)."""

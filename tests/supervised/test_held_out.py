@@ -1,14 +1,17 @@
 """What a study keeps apart from its training rows, and what it says about that."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
+import fa_torch
 from fa_torch.api import make_task
-from fa_torch.config.study import read_study
+from fa_torch.config.study import Setting, read_study
 from fa_torch.data.splits import EVERY_ROW, NON_TEST
+from fa_torch.study.runner import prepare
 from fa_torch.supervised.tables import fold_table
 
 
@@ -146,3 +149,20 @@ def test_a_fold_that_diverged_is_not_among_the_validated_rows(train):
     rows = pd.read_csv(run.path / "out_of_fold.csv")
     assert run.summary["diverged"] == 1 and len(rows) == 32 and 1 not in set(rows.row)
     assert "cross-validation on 32 rows" in said(run)
+
+
+@pytest.mark.parametrize("out", ["runs/regression-1", None])
+def test_an_unfinished_run_from_before_that_key_resumes_with_its_splits(tmp_path, monkeypatch, out):
+    monkeypatch.chdir(tmp_path)
+    config = {"task": "regression", "data": {"target": "y", "drop": "id"}, "report": False}
+    whole = fa_torch.train(config | {"validation": {"copies": "split"}}, "whole", data=copied())
+    earlier, folder = task_for(copied(), ["id"], validation={"copies": "split"}), Path("runs/regression-1")
+    new_keys = {"validation.copies", "validation.test_overlap"}
+    earlier.study.identity.pop("validation.copies")
+    with monkeypatch.context() as patch:
+        values = Setting.values
+        patch.setattr(Setting, "values", lambda self: {k: v for k, v in values(self).items() if k not in new_keys})
+        folder.mkdir(parents=True)
+        prepare(earlier, folder, 1)
+    resumed = fa_torch.train(config, out, data=copied())
+    assert resumed.path == folder and resumed.members.equals(whole.members)

@@ -40,7 +40,7 @@ class ArrayJob:
             if folders.is_finished(self.folder):
                 return
             self._record("running")
-            task = self.make_task(read_study(self.folder / "config.yaml"))
+            task = folders.as_started(self.folder, self.make_task(read_study(self.folder / "config.yaml")))
             choose_device(task.config.device)
             if (record := folders.check_same(self.folder, task.study, task.fingerprint)) is None:
                 raise UserError(f"{self.folder} no longer holds the study.")

@@ -100,6 +100,7 @@ def submit(task: Task[Any], make_task: Callable[[Study[Any]], Task[Any]], folder
         and not any("gpu" in f"{item}" for item in cluster.options.items())
     ):
         raise UserError("device: cuda needs a GPU for each job. Set cluster.gpus: 1.")
+    task = folders.as_started(folder, task)
     record = folders.check_same(folder, task.study, task.fingerprint)
     if folders.is_finished(folder):
         return f"{folder} already holds this study, finished."
