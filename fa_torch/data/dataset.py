@@ -91,19 +91,12 @@ def _class_places(found: Columns, classes: Sequence[str]) -> Array:
     return np.array([*places, np.nan])[found.codes]
 
 
-def _key_column(table: Table, name: str | None, key: str, present: Array) -> Array | None:
-    if name is None:
-        return None
-    table.require([name], key)
-    found = table.columns([name], {name: "category"} if key == "validation.group" else None)
-    if key == "validation.time" and found.category_names:
-        raise UserError(f"{key}: {name} holds neither numbers nor dates. Force one with data.types.")
+def _groups(table: Table, name: str) -> Array:
+    table.require([name], "validation.group")
+    found = table.columns([name], {name: "category"})
     values = found.numbers[:, 0] if found.number_names else np.where(found.codes[:, 0] < 0, np.nan, found.codes[:, 0])
-    if key == "validation.group":  # A row without a group is a group of its own.
-        return np.where(np.isnan(values), np.nanmin(values, initial=0) - 1 - np.arange(len(values)), values)
-    if (empty := np.isnan(values) & present).any():
-        raise UserError(f"{key}: row {table.rows[empty.argmax()]} has no {name}. Fill it in, or remove the row.")
-    return values
+    # A row without a group is a group of its own.
+    return np.where(np.isnan(values), np.nanmin(values, initial=0) - 1 - np.arange(len(values)), values)
 
 
 def _without_unlabelled(data: Dataset, source: str) -> Dataset:
@@ -123,7 +116,6 @@ def from_table(
     *,
     positive: str | None = None,
     group: str | None = None,
-    time: str | None = None,
 ) -> Dataset:
     """Every column but the targets, the group and those dropped is an input."""
     key = f"{table.section}.target"
@@ -145,13 +137,11 @@ def from_table(
         if (labelled := found.codes[found.codes >= 0]).size:
             classes = order_classes(found.levels[0], labelled, found.specs[0].numeric, positive, f"{key}: {targets[0]}")
         y = _class_places(found, classes)
-    present = ~np.isnan(y).any(axis=1)
-    groups = _key_column(table, group, "validation.group", present)
-    times = _key_column(table, time, "validation.time", present)
+    groups = _groups(table, group) if group else None
     if not names:
         raise UserError(f"{table.source} has no input columns besides the target and those dropped.")
     notes = [*table.notes, *([f"Dropped: {', '.join(table.options.drop)}."] if table.options.drop else [])]
-    data = Dataset(inputs, y, found.specs, table.rows, classes, groups, times, notes)
+    data = Dataset(inputs, y, found.specs, table.rows, classes, groups, notes=notes)
     if classes:
         data = _with_labels(data, table)
     if group:
@@ -178,17 +168,6 @@ def _with_labels(data: Dataset, table: Table) -> Dataset:
         kept = len(set(typed)) == len(typed) and (flags or tuple(map(str, typed)) == classes)
         labels = typed if kept or not spec.verbatim else labels  # A declared 3.10 is not 3.1.
     return replace(data, spellings=spellings, labels=labels)
-
-
-def overlap(data: Dataset, table: Table, group: str | None, time: str | None) -> str | None:
-    """How a table of test rows breaks the rule that the splits keep, if it does."""
-    if group in table.names and (shared := set(data.group_names) & set(_group_names(table, str(group)))):
-        return f"{len(shared):,} of their values of {group} are in the training rows too"
-    if time in table.names and data.times is not None:
-        times = table.columns([str(time)]).numbers
-        if (times <= data.times.max()).any():
-            return f"not all of them are later in {time} than the training rows"
-    return None
 
 
 def like(data: Dataset, table: Table) -> Dataset:
