@@ -5,15 +5,13 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import kernel, part
-from fa_torch.features.vectors import Place, or_if_sparse
+from fa_torch.compiled.jit import inlined, kernel, part
+from fa_torch.features.vectors import FeatureIndex, add, or_if_sparse
 
 GRID, RAW, POLYNOMIAL, FOURIER, RADIAL, LISTED = range(6)
-# The columns of Basis.inputs. A map works on u = (x - SHIFT) SCALE.
-SHIFT: Final = 0
-SCALE: Final = 1
-COUNT: Final = 2  # Cells, frequencies or centres along this input. For RAW, its one-hot columns, if any.
-STRIDE: Final = 3  # From one of them to the next, in the features.
+# The columns of Basis.inputs. A map works on u = (x - SHIFT) SCALE. COUNT is the number of cells, frequencies,
+# centres or one-hot columns of the input, and STRIDE the distance between a grid's cells along it.
+SHIFT, SCALE, COUNT, STRIDE = range(4)
 _ALMOST: Final = 1 - 1e-9
 
 
@@ -21,19 +19,30 @@ class Basis(NamedTuple):
     kind: int
     size: int  # D, the number of features.
     inputs: Array  # (d, 4)
-    # GRID: (d + 1, tilings) offsets in cells, then where each tiling starts. POLYNOMIAL: (D, degree) factors.
-    # FOURIER: 1 to couple the inputs. RADIAL: the width. LISTED: (S, D), the features of states 1 ... S.
-    table: Array
+    # GRID: (d + 1, tilings) offsets in cells, and a last row of where each tiling starts.
+    offsets: Array = np.zeros((0, 0))
+    factors: Array = np.zeros((0, 0))  # POLYNOMIAL: (D, degree), the inputs that each feature multiplies.
+    rows: Array = np.zeros((0, 0))  # LISTED: (S, D), the features of states 1 ... S.
+    cross: bool = False  # FOURIER: whether a feature may combine several inputs.
+    width: float = 0.0  # RADIAL: σ, in gaps between centres.
+
+
+class DenseEncoder(NamedTuple):
+    """A basis with the buffers that `encode_dense` works in."""
+
+    basis: Basis
+    phi: Array
+    scratch: Array
 
 
 @part
 def _clipped(u: float, top: float) -> float:
-    return (u if u < top else top) if u > 0 else 0.0  # NaN gives 0, so that no place is ever out of range.
+    return (u if u < top else top) if u > 0 else 0.0  # NaN gives 0, so that no index is ever out of range.
 
 
-def _grid(phi: Array, basis: Basis, x: Array, spare: Array) -> None:
+def _grid(phi: Array, basis: Basis, x: Array, scratch: Array) -> None:
     """The cell that holds x in each tiling. One tiling without an offset is a table, or state aggregation."""
-    inputs, offsets = basis.inputs, basis.table
+    inputs, offsets = basis.inputs, basis.offsets
     for t in range(len(phi)):
         phi[t] = np.int32(offsets[len(inputs), t])
     for j in range(len(inputs)):
@@ -65,13 +74,13 @@ def _polynomial(phi: Array, factors: Array, u: Array) -> None:
 
 
 @part
-def _fourier(phi: Array, inputs: Array, coupled: bool, u: Array, sines: Array) -> None:
+def _fourier(phi: Array, inputs: Array, cross: bool, u: Array, sines: Array) -> None:
     """cos(π c·u) for each vector c of frequencies. Raising one frequency turns (cos, sin) by a fixed angle."""
     phi[0], sines[0], done = 1.0, 0.0, 1
     for j in range(len(inputs)):
         angle = np.pi * _clipped(u[j], 1.0)
         cos, sin = np.cos(angle), np.sin(angle)
-        block, last = done if coupled else 1, 0
+        block, last = done if cross else 1, 0
         for _ in range(1, int(inputs[j, COUNT])):
             old_cos, old_sin, new_cos, new_sin = phi[last:], sines[last:], phi[done:], sines[done:]
             for i in range(block):
@@ -93,53 +102,70 @@ def _radial(phi: Array, inputs: Array, width: float, u: Array) -> None:
 
 
 @or_if_sparse(_grid)
-def encode(phi: Array, basis: Basis, x: Array, spare: Array) -> None:
-    """Write φ(x). spare: `spare_size` numbers to work in."""
-    inputs, table, d = basis.inputs, basis.table, len(basis.inputs)
+def encode(phi: Array, basis: Basis, x: Array, scratch: Array) -> None:
+    """Write φ(x). scratch: `scratch_size` numbers to work in."""
+    inputs, d = basis.inputs, len(basis.inputs)
     for j in range(d):
-        spare[j] = (x[j] - inputs[j, SHIFT]) * inputs[j, SCALE]
+        scratch[j] = (x[j] - inputs[j, SHIFT]) * inputs[j, SCALE]
     if basis.kind == RAW:
-        _raw(phi, inputs, spare)
+        _raw(phi, inputs, scratch)
     elif basis.kind == LISTED:
-        row = table[int(x[0]) - 1]
+        row = basis.rows[int(x[0]) - 1]
         for i in range(len(phi)):
             phi[i] = row[i]
     elif basis.kind == POLYNOMIAL:
-        spare[d] = 1.0
-        _polynomial(phi, table, spare)
+        scratch[d] = 1.0
+        _polynomial(phi, basis.factors, scratch)
     elif basis.kind == FOURIER:
-        _fourier(phi, inputs, table[0, 0] > 0, spare, spare[d:])
+        _fourier(phi, inputs, basis.cross, scratch, scratch[d:])
     else:
-        _radial(phi, inputs, table[0, 0], spare)
+        _radial(phi, inputs, basis.width, scratch)
 
 
 @kernel
-def _encode_rows(phi: Array, basis: Basis, states: Array, spare: Array) -> None:
+def _encode_rows(phi: Array, basis: Basis, states: Array, scratch: Array) -> None:
     for i in range(len(states)):
-        encode(phi[i], basis, states[i], spare)
+        encode(phi[i], basis, states[i], scratch)
 
 
-def spare_size(basis: Basis) -> int:
+@inlined
+def encode_dense(encoder: DenseEncoder, x: Array, into: Array) -> None:
+    """Write all D numbers of φ(x), even for a sparse basis."""
+    encode(encoder.phi, encoder.basis, x, encoder.scratch)
+    for i in range(len(into)):
+        into[i] = 0
+    add(encoder.phi, 1.0, into)
+
+
+@kernel
+def encode_dense_rows(encoder: DenseEncoder, states: Array, into: Array) -> None:
+    for i in range(len(states)):
+        encode_dense(encoder, states[i], into[i])
+
+
+def scratch_size(basis: Basis) -> int:
     return len(basis.inputs) + (basis.size if basis.kind == FOURIER else 1)
 
 
-def blank(basis: Basis, *lead: int) -> Array:
-    """Room for feature vectors, of the kind that the basis writes."""
-    return np.zeros((*lead, basis.table.shape[1]), Place) if basis.kind == GRID else np.zeros((*lead, basis.size))
+def empty_features(basis: Basis, *lead: int) -> Array:
+    """Zeros for feature vectors, of the kind that the basis writes."""
+    length, kind = (basis.offsets.shape[1], FeatureIndex) if basis.kind == GRID else (basis.size, np.float64)
+    return np.zeros((*lead, length), kind)
 
 
 def features(basis: Basis, states: Array) -> Array:
     """φ of each state, dense or sparse. states: (N, d)."""
-    phi = blank(basis, len(states))
-    _encode_rows(phi, basis, np.array(states, dtype=np.float64, order="C"), np.zeros(spare_size(basis)))
+    phi = empty_features(basis, len(states))
+    _encode_rows(phi, basis, np.array(states, dtype=np.float64, order="C"), np.zeros(scratch_size(basis)))
     return phi
+
+
+def dense_encoder(basis: Basis) -> DenseEncoder:
+    return DenseEncoder(basis, empty_features(basis), np.zeros(scratch_size(basis)))
 
 
 def dense_features(basis: Basis, states: Array) -> Array:
     """(N, d) -> (N, D)."""
-    phi = features(basis, states)
-    if basis.kind != GRID:
-        return phi
-    ones = np.zeros((len(states), basis.size))
-    np.put_along_axis(ones, phi, 1.0, axis=1)
-    return ones
+    phi = np.empty((len(states), basis.size))
+    encode_dense_rows(dense_encoder(basis), np.array(states, dtype=np.float64, order="C"), phi)
+    return phi

@@ -6,14 +6,14 @@ from math import inf, isfinite
 
 
 @dataclass(frozen=True)
-class Input:
+class StateVariable:
     """One number of a state."""
 
     name: str
     low: float = -inf
     high: float = inf
     whole: bool = False  # It takes only the whole numbers from low to high,
-    nominal: bool = False  # which name cases and measure nothing.
+    nominal: bool = False  # which stand for categories.
     levels: Sequence[str] = ()  # The text that those numbers stand for, if any.
     moments: Sequence[float] = ()  # The mean and the standard deviation, where the states are known ahead.
 
@@ -34,4 +34,4 @@ class Input:
         return self.low, (self.high - self.low) or 1.0
 
 
-Space = Sequence[Input]
+StateSpace = Sequence[StateVariable]

@@ -1,6 +1,6 @@
-"""Feature vectors inside kernels, so that each rule is written once for both kinds.
+"""Feature vectors inside kernels, so that each update rule is written once for both kinds.
 
-A dense φ is a float array of all D features. A sparse φ is an integer array of the places of its ones.
+A dense φ is a float array of all D features. A sparse φ is an integer array of the indices of its ones.
 """
 
 from collections.abc import Callable
@@ -15,11 +15,11 @@ from fa_torch.arrays import Array
 from fa_torch.compiled.jit import inlined
 
 F = TypeVar("F", bound=Callable[..., Any])
-Place = np.uint32  # Unsigned, so that indexing does not test for a negative place.
+FeatureIndex = np.uint32  # Unsigned, so that indexing does not test for a negative index.
 
 
 def or_if_sparse(sparse: Callable[..., Any]) -> Callable[[F], F]:
-    """Decorate a part whose first argument is a dense φ. Where φ is sparse, the compiler takes `sparse` instead."""
+    """Compile a function whose first argument is a dense φ. Where φ is sparse, Numba calls `sparse` instead."""
 
     def register(dense: F) -> F:
         @wraps(dense)
@@ -36,7 +36,7 @@ def or_if_sparse(sparse: Callable[..., Any]) -> Callable[[F], F]:
 
 def _sparse_inner(phi: Array, w: Array) -> float:
     total, k = 0.0, 0
-    while k + 4 <= len(phi):  # A plain loop becomes gather instructions, which are slower for so few places.
+    while k + 4 <= len(phi):  # A plain loop becomes gather instructions, which are slower for so few indices.
         total += (w[phi[k]] + w[phi[k + 1]]) + (w[phi[k + 2]] + w[phi[k + 3]])
         k += 4
     while k < len(phi):

@@ -3,14 +3,12 @@
 Margins are in widths of an input's range.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.errors import UserError
 from fa_torch.features.maps import FOURIER, GRID, LISTED, RADIAL, SCALE, SHIFT, Basis
-from fa_torch.features.space import Space
+from fa_torch.features.space import StateSpace
 
 # By basis, for the environment's own bounds. raw and polynomial do not clip, so only a wrong scale harms them.
 _MARGINS = {"tabular": 0.0, "raw": 10.0, "polynomial": 1.0}
@@ -22,28 +20,20 @@ _TOLERATED_SHARE_IF_GIVEN = 0.5
 _FEWEST_OUTSIDE = 10
 
 
-@dataclass
 class BoundsCheck:
     """Counts the training states beyond each limit. Arrays are (2, d), for the lower and the upper side."""
 
-    space: Space
-    limits: Array
-    tolerated_share: Array
-    outside: Array
-    seen: int = 0
-
-    @classmethod
-    def of(cls, declared: Space, space: Space, basis_name: str, scaled: bool) -> "BoundsCheck":
+    def __init__(self, declared: StateSpace, space: StateSpace, basis_name: str, scaled: bool) -> None:
         """space: the declared one, with the config's bounds. scaled: whether raw features use the bounds."""
-        limits, shares = np.tile([[-np.inf], [np.inf]], len(space)), np.ones((2, len(space)))
+        self.space, self.seen, self.outside = space, 0, np.zeros((2, len(space)), np.int64)
+        self.limits, self.tolerated_share = np.tile([[-np.inf], [np.inf]], len(space)), np.ones((2, len(space)))
         margin = _MARGINS.get(basis_name, _CLIPPED_MARGIN)
         for j, (own, used) in enumerate(zip(declared, space, strict=True)):
             if used.bounded and not used.nominal and (scaled or basis_name != "raw"):
                 given, (start, width) = np.array([used.low != own.low, used.high != own.high]), used.span
                 margins = width * np.where(given, max(margin, _WIDE_MARGIN), margin)
-                limits[:, j] = start - margins[0], start + width + margins[1]
-                shares[:, j] = np.where(given, _TOLERATED_SHARE_IF_GIVEN, _TOLERATED_SHARE)
-        return cls(space, limits, shares, np.zeros(limits.shape, np.int64))
+                self.limits[:, j] = start - margins[0], start + width + margins[1]
+                self.tolerated_share[:, j] = np.where(given, _TOLERATED_SHARE_IF_GIVEN, _TOLERATED_SHARE)
 
     def add(self, states: Array, source: str) -> None:
         """Count (N, d) more states, and refuse if too many of all so far were outside."""
@@ -60,7 +50,7 @@ class BoundsCheck:
             )
 
 
-def check_states(declared: Space, basis_name: str, basis: Basis, states: Array) -> None:
+def check_states(declared: StateSpace, basis_name: str, basis: Basis, states: Array) -> None:
     """For a trained agent: refuse states that fit neither its environment's space nor its basis's bounds."""
     clips = basis.kind in (GRID, FOURIER, RADIAL)
     for j, (own, column) in enumerate(zip(declared, states.T, strict=True)):

@@ -11,24 +11,25 @@ import numpy as np
 from fa_torch.arrays import Array, State
 from fa_torch.compiled.streams import stream_keys
 from fa_torch.errors import UserError
-from fa_torch.features.maps import Basis, dense_features, features
-from fa_torch.features.space import Input, Space
+from fa_torch.features.maps import FOURIER, GRID, LISTED, POLYNOMIAL, RADIAL, Basis, dense_features, features
+from fa_torch.features.space import StateSpace, StateVariable
 from fa_torch.online.exploration import choose
 from fa_torch.storage.files import read_arrays, read_json, write_arrays, write_json
 from fa_torch.td.bounds import check_states
 from fa_torch.td.linear.rules import linear_values
-from fa_torch.td.problem import Problem
+from fa_torch.td.problem import TDProblem
 from fa_torch.td.states import Shapes, read_states
 
 FORMAT = 1
 _CHUNK_VALUES = 2**22  # Features held at once.
+_TABLE = {GRID: "offsets", POLYNOMIAL: "factors", LISTED: "rows", FOURIER: "cross", RADIAL: "width"}  # Saved as table/.
 
 
 @dataclass(frozen=True)
-class Form:
+class ValueFunction:
     """What turns a member's weights into values."""
 
-    space: Space
+    space: StateSpace
     basis_name: str
     basis: Basis
     sizes: Sequence[int]  # Two for a linear function.
@@ -36,7 +37,7 @@ class Form:
     shapes: Shapes
 
     @classmethod
-    def of(cls, problem: Problem) -> "Form":
+    def of(cls, problem: TDProblem) -> "ValueFunction":
         actions = problem.env.actions if problem.config.agent.controls else None
         return cls(problem.env.space, problem.basis_name, problem.basis, problem.sizes, actions, problem.env.shapes)
 
@@ -59,17 +60,18 @@ class Form:
         return values
 
 
-class Agent:
+class TrainedAgent:
     """One member of a study.
 
     A state is an observation as its environment gives it: a chain's state number, a vector, or for a log also
     a dict by column name. Several states are an array or a list with one in each row, or a DataFrame.
     """
 
-    def __init__(self, form: Form, weights: Array, setting: Mapping[str, Any], seed: int) -> None:
-        self._form, self.setting, self.seed = form, dict(setting), seed
+    def __init__(self, function: ValueFunction, weights: Array, setting: Mapping[str, Any], seed: int) -> None:
+        self._function, self.setting, self.seed = function, dict(setting), seed
         # A linear agent's are (D,) if it predicts and (A, D) if it controls. A network's are flat.
-        self.weights = weights.reshape(-1, form.basis.size) if len(form.sizes) == 2 and form.actions else weights
+        by_action = len(function.sizes) == 2 and function.actions
+        self.weights = weights.reshape(-1, function.basis.size) if by_action else weights
         self._stream = stream_keys([seed], "ties")
 
     def __repr__(self) -> str:
@@ -94,42 +96,44 @@ class Agent:
         return chosen[0] if single else np.array(chosen, dtype=np.int64)
 
     def _actions(self) -> range:
-        if self._form.actions is None:
+        if self._function.actions is None:
             raise UserError("This agent only predicts, so use value(). To act, train sarsa, expected_sarsa or q.")
-        return self._form.actions
+        return self._function.actions
 
     def _values(self, state: Any) -> tuple[Array, bool]:
-        states, single = read_states(self._form.space, self._form.shapes, state)
-        check_states(self._form.space, self._form.basis_name, self._form.basis, states)
-        return self._form.values(self.weights.reshape(1, -1), states)[0], single
+        states, single = read_states(self._function.space, self._function.shapes, state)
+        check_states(self._function.space, self._function.basis_name, self._function.basis, states)
+        return self._function.values(self.weights.reshape(1, -1), states)[0], single
 
 
 def save(
-    folder: Path,
-    forms: Sequence[Form],
-    swept: Sequence[Mapping[str, Any]],
-    weights: Sequence[Array],
-    diverged: Array,
-    seeds: range,
-    best: int,
-) -> None:
-    """For each setting: its form, its swept keys, its (seeds, P) weights, and (seeds,) flags."""
-    distinct = {id(form): form for form in forms}
+    folder: Path, problems: Sequence[TDProblem], swept: Sequence[Mapping[str, Any]], weights: Sequence[Array],
+    diverged: Array, seeds: range, best: int,
+) -> None:  # fmt: skip
+    """For each setting: its problem, its swept keys, its (seeds, P) weights, and (seeds,) flags."""
+    distinct = {id(problem): ValueFunction.of(problem) for problem in problems}
     places = {key: place for place, key in enumerate(distinct)}
     arrays: State = {f"weights/{place}": own for place, own in enumerate(weights)} | {"diverged": diverged}
     described = []
-    for place, form in enumerate(distinct.values()):
-        arrays |= {f"inputs/{place}": form.basis.inputs, f"table/{place}": form.basis.table}
-        actions = form.actions and [form.actions.start, form.actions.stop]
-        space = [asdict(own) for own in form.space]
-        described.append(
-            {"space": space, "basis": form.basis_name, "map": form.basis.kind, "sizes": form.sizes, "actions": actions}
-            | {"shapes": form.shapes}
-        )
+    for place, function in enumerate(distinct.values()):
+        basis, actions = function.basis, function.actions and [function.actions.start, function.actions.stop]
+        table = np.array(getattr(basis, _TABLE[basis.kind]) if basis.kind in _TABLE else 0, np.float64, ndmin=2)
+        arrays |= {f"inputs/{place}": basis.inputs, f"table/{place}": table}
+        states = {"space": [asdict(own) for own in function.space], "shapes": function.shapes, "actions": actions}
+        described.append(states | {"basis": function.basis_name, "map": basis.kind, "sizes": function.sizes})
     write_arrays(folder / "model" / "weights.safetensors", arrays, {"format": FORMAT})
-    settings = [{"swept": own, "form": places[id(form)]} for own, form in zip(swept, forms, strict=True)]
+    settings = [{"swept": own, "form": places[id(problem)]} for own, problem in zip(swept, problems, strict=True)]
     document = {"best": best, "seeds": [seeds.start, seeds.stop], "settings": settings, "forms": described}
     write_json(folder / "model" / "agent.json", {"format": FORMAT, **document})
+
+
+def _read_function(described: Mapping[str, Any], inputs: Array, table: Array) -> ValueFunction:
+    space = [StateVariable(**{k: v for k, v in own.items() if v is not None}) for own in described["space"]]
+    kind, sizes, actions = described["map"], described["sizes"], described["actions"] and range(*described["actions"])
+    value = {FOURIER: bool(table[0, 0]), RADIAL: float(table[0, 0])}[kind] if kind in (FOURIER, RADIAL) else table
+    field: dict[str, Any] = {_TABLE[kind]: value} if kind in _TABLE else {}
+    basis = Basis(kind, sizes[0], inputs, **field)
+    return ValueFunction(space, described["basis"], basis, sizes, actions, described.get("shapes", {}))
 
 
 def _find_setting(settings: Sequence[Mapping[str, Any]], wanted: int | Mapping[str, Any]) -> int:
@@ -149,7 +153,7 @@ def _find_setting(settings: Sequence[Mapping[str, Any]], wanted: int | Mapping[s
     return found[0]
 
 
-def load(folder: Path, setting: int | Mapping[str, Any] | None = None, seed: int | None = None) -> Agent:
+def load(folder: Path, setting: int | Mapping[str, Any] | None = None, seed: int | None = None) -> TrainedAgent:
     """setting: a row of results.csv, or its swept values. The default is the best setting's first seed."""
     document = read_json(folder / "model" / "agent.json", FORMAT)
     arrays, _ = read_arrays(folder / "model" / "weights.safetensors")
@@ -161,11 +165,6 @@ def load(folder: Path, setting: int | Mapping[str, Any] | None = None, seed: int
         raise UserError(f"seed: {seed!r} was not trained. The seeds are {seeds[0]} to {seeds[-1]}.")
     if arrays["diverged"][place, seeds.index(seed)]:
         warnings.warn(f"Seed {seed} of this setting diverged or was stopped, so its values mean little.", stacklevel=3)
-    described = document["forms"][chosen["form"]]
-    space = [Input(**{name: value for name, value in own.items() if value is not None}) for own in described["space"]]
-    basis = Basis(
-        described["map"], described["sizes"][0], *(arrays[f"{name}/{chosen['form']}"] for name in ("inputs", "table"))
-    )
-    actions = described["actions"] and range(*described["actions"])
-    form = Form(space, described["basis"], basis, described["sizes"], actions, described.get("shapes", {}))
-    return Agent(form, arrays[f"weights/{place}"][seeds.index(seed)].copy(), chosen["swept"], seed)
+    own = chosen["form"]
+    function = _read_function(document["forms"][own], arrays[f"inputs/{own}"], arrays[f"table/{own}"])
+    return TrainedAgent(function, arrays[f"weights/{place}"][seeds.index(seed)].copy(), chosen["swept"], seed)

@@ -11,10 +11,11 @@ from fa_torch.config.td import TDConfig
 from fa_torch.errors import UserError
 from fa_torch.features.bases import chosen_name, listed, make_basis, with_bounds
 from fa_torch.features.maps import GRID, RAW, Basis, features
-from fa_torch.features.space import Space
+from fa_torch.features.space import StateSpace
 from fa_torch.td.bounds import BoundsCheck
-from fa_torch.td.environments.description import Environment, Truth
-from fa_torch.td.environments.dynamics import STATE, TERMINAL, World
+from fa_torch.td.environments.description import EnvDescription, TrueValues
+from fa_torch.td.environments.dynamics import CompiledEnv
+from fa_torch.td.records import STATE, TERMINAL
 
 _POINTS = 250
 _LSTD_POINTS = 50  # Each costs a solve.
@@ -30,17 +31,22 @@ def shape_of(config: TDConfig) -> tuple[object, ...]:
 
 
 @dataclass(frozen=True)
-class Problem:
+class TDProblem:
     config: TDConfig  # Of one of the members.
-    env: Environment
-    truth: Truth | None
+    env: EnvDescription
+    truth: TrueValues | None
 
     @property
     def neural(self) -> bool:
         return self.config.model.name == "mlp"
 
+    @property
+    def compiled_env(self) -> CompiledEnv:
+        assert isinstance(self.env.source, CompiledEnv)
+        return self.env.source
+
     @cached_property
-    def space(self) -> Space:
+    def space(self) -> StateSpace:
         return with_bounds(self.env.space, self.config.features)
 
     @cached_property
@@ -57,7 +63,7 @@ class Problem:
         return basis
 
     def bounds_check(self) -> BoundsCheck:
-        return BoundsCheck.of(self.env.space, self.space, self.basis_name, self.config.features.scale)
+        return BoundsCheck(self.env.space, self.space, self.basis_name, self.config.features.scale)
 
     @property
     def n_outputs(self) -> int:
@@ -79,10 +85,7 @@ class Problem:
     @property
     def budget(self) -> int:
         """The length of the run, in episodes or in steps."""
-        if length := self.config.episodes or self.config.steps:
-            return length
-        assert isinstance(self.env.source, World)
-        return self.config.env.passes * len(self.env.source.log)
+        return self.config.episodes or self.config.steps or self.config.env.passes * len(self.compiled_env.log)
 
     @property
     def limit(self) -> int | None:
@@ -104,7 +107,7 @@ class Problem:
     def default_lr(self) -> float:
         """0.1 / E‖φ‖² (Sutton and Barto 2018, section 9.6)."""
         if self.basis.kind == GRID:
-            return _STEP_SHARE / int(self.basis.table.shape[1])
+            return _STEP_SHARE / int(self.basis.offsets.shape[1])
         states = self.typical_states() if self.truth is None else self.truth.states
         squares = np.concatenate(
             [np.square(features(self.basis, part)).sum(axis=1) for part in np.array_split(states, 20)]
@@ -127,8 +130,7 @@ class Problem:
                 f"is {limits.PARAMETERS:,}. Use fewer."
             )
         if self.config.env.name == "table":
-            assert isinstance(self.env.source, World)
-            log = self.env.source.log
+            log = self.compiled_env.log
             self.bounds_check().add(log[:, STATE : STATE + len(self.space)], "the log")
             if agent.name == "lstd" and agent.discount == 1 and not log[:, TERMINAL].any():
                 raise UserError(

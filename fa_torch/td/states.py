@@ -7,7 +7,7 @@ import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.errors import UserError, suggest
-from fa_torch.features.space import Input, Space
+from fa_torch.features.space import StateSpace, StateVariable
 
 Shapes = Mapping[str, Sequence[int]]  # Of each array in a Gymnasium observation, by a name such as observation[goal].
 
@@ -48,7 +48,7 @@ def check_layout(observation: Any, name: str, names: Sequence[str], shapes: Shap
         check_layout(part, f"{name}[{key}]", children[key], shapes, fault)
 
 
-def _cell(own: Input, cell: Any) -> float:
+def _cell(own: StateVariable, cell: Any) -> float:
     if not own.levels:
         return float(cell)
     spellings = [str(cell), str(cell).lower(), *([f"{cell:.15g}", f"{cell:.17g}"] if isinstance(cell, float) else [])]
@@ -57,7 +57,7 @@ def _cell(own: Input, cell: Any) -> float:
     raise UserError(f"{own.name}: {cell!r} was not in the log. {suggest(str(cell), own.levels)}")
 
 
-def _by_name(space: Space, state: Any) -> Any:
+def _by_name(space: StateSpace, state: Any) -> Any:
     """The states of a log or a built-in environment may be given by the inputs' names. A log's may hold text."""
     if isinstance(state, list | tuple) and any(hasattr(row, "keys") for row in state):
         return np.array([_by_name(space, row) for row in state])
@@ -72,7 +72,7 @@ def _by_name(space: Space, state: Any) -> Any:
     return np.array(rows).reshape(cells.shape)
 
 
-def _as_rows(space: Space, shapes: Shapes, state: Any) -> tuple[Array, bool]:
+def _as_rows(space: StateSpace, shapes: Shapes, state: Any) -> tuple[Array, bool]:
     names = [own.name for own in space]
     from_gymnasium = names[0].partition("[")[0] == "observation" and not (space[0].levels or space[0].moments)
     if not from_gymnasium:
@@ -94,7 +94,7 @@ def _as_rows(space: Space, shapes: Shapes, state: Any) -> tuple[Array, bool]:
     return numbers.reshape(-1, d), single
 
 
-def read_states(space: Space, shapes: Shapes, state: Any) -> tuple[Array, bool]:
+def read_states(space: StateSpace, shapes: Shapes, state: Any) -> tuple[Array, bool]:
     """(N, d), and whether a single state was given."""
     try:
         states, single = _as_rows(space, shapes, state)

@@ -1,180 +1,161 @@
-"""Where each member is in its run, and what it has scored: the bookkeeping that all agents share.
+"""Count each member's transitions into episodes, curves and phases, and turn the sums into its metrics."""
 
-A member alternates between its environment and its agent. `me` is its record, which kernels change in place.
-"""
-
-from typing import Any, Final, NamedTuple
+from typing import Final
 
 import numpy as np
 
-from fa_torch.arrays import Array
+from fa_torch.arrays import Array, State
 from fa_torch.compiled.jit import inlined, part
-from fa_torch.online.exploration import highest
+from fa_torch.td.records import GREEDY, LSTD, STOPPED, TRAINING, TRIAL, TDArrays, TDMember, TDTransition
+from fa_torch.td.td_error import td_error
 
-TD, TDC, LSTD, SARSA, EXPECTED_SARSA, Q = range(6)
-ACCUMULATING, REPLACING, TRUE_ONLINE = range(3)
-# A member's phases. A trial is greedy episodes that judge whether its present weights are the best so far.
-TRAINING, TRIAL, GREEDY, FINISHED, DIVERGED, STALLED = range(6)
-WORLD, AGENT = range(2)  # A member's random streams.
 TAGS = ("return", "episode_steps", "td_error", "value_rmse")
 RETURN, LENGTH, TD_ERROR, VALUE_ERROR = range(4)
-_BLOW_UP: Final = 1e6  # A TD error this many times the largest reward is divergence, though it is finite.
-
-
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
-
-
-RECORD = np.dtype(
-    [
-        # The member's settings.
-        *_fields(np.float64, "first_lr final_lr second_lr first_epsilon final_epsilon epsilon_fraction"),
-        *_fields(np.float64, "discount trace_decay"),
-        *_fields(np.int64, "method trace budget width limit give_up greedy_budget greedy_limit target_every"),
-        *_fields(np.bool_, "by_steps scheduled geometric measured"),
-        # Its place. fresh: it needs a new episode. paused: it waits to be measured, or for its trial to be judged.
-        *_fields(np.bool_, "fresh paused explored"),
-        *_fields(np.int64, "phase steps episodes age point point_ends action row side traced"),
-        *_fields(np.float64, "lr epsilon old_value largest_reward"),
-        # Sums: of this episode, of all that have ended, since the last point, and of the greedy episodes.
-        *_fields(np.float64, "gain total_gain point_gain point_squares greedy_gain"),
-        *_fields(np.int64, "total_age point_age point_episodes point_steps greedy_episodes greedy_cut stride"),
-        *_fields(np.int64, "trial_every next_trial"),
-        *_fields(np.float64, "best_trial training_epsilon"),
-        # For the return error: the episode or step where the last tenth starts, and sums over the steps since.
-        *_fields(np.int64, "late_from late_steps"),
-        *_fields(np.float64, "miss_squares miss_cross reach_squares"),
-        ("gap", np.uint8, 128),  # Keeps members on different threads out of each other's cache lines.
-    ],
-    align=True,
-)
-
-
-class Step(NamedTuple):
-    reward: float
-    terminal: bool  # The next state is worth 0.
-    cut: bool  # The episode ends here, but the next state keeps its value.
-    ratio: float  # π(a|s) / b(a|s)
-
-
-@inlined
-def state_value(method: int, values: Array, action: int, epsilon: float) -> float:
-    """What a method takes a state to be worth, from the (A,) values of its actions and the one chosen there."""
-    if method <= SARSA:
-        return float(values[action if method == SARSA else 0])
-    best, mean = highest(values)[0], 0.0
-    if method == Q:
-        return best
-    for value in values:
-        mean += value / len(values)
-    return (1 - epsilon) * best + epsilon * mean
+_DIVERGENCE: Final = 1e6  # A TD error this many times the largest reward is divergence, though it is finite.
 
 
 @part
-def _between(first: float, final: float, share: float, geometric: bool) -> float:
+def _scheduled(first: float, final: float, share: float, geometric: bool) -> float:
     if share >= 1 or first == final:
         return final
     return float(first * (final / first) ** share if geometric else first + (final - first) * share)
 
 
-@part
-def _end_episode(me: Any, marks: Array) -> None:
-    me.episodes += 1
-    me.total_gain += me.gain
-    me.total_age += me.age
-    me.point_episodes += 1
-    me.point_gain += me.gain
-    me.point_age += me.age
-    # marks[k] is the total return after k strides of episodes. From it follows the last tenth's, in fixed memory.
-    if me.episodes == me.stride * len(marks):
-        for k in range(len(marks) // 2):
-            marks[k] = marks[2 * k]
-        me.stride *= 2
-    if me.episodes % me.stride == 0:
-        marks[me.episodes // me.stride] = me.total_gain
-    me.fresh, me.gain, me.age = True, 0.0, 0
+@inlined
+def _start_episode(member: TDMember) -> None:
+    member.progress.needs_reset, member.progress.episode_steps, member.statistics.episode_return = True, 0, 0.0
 
 
 @part
-def _end_point(me: Any, curves: Array) -> None:
-    point = me.point
-    if me.point_episodes:
-        curves[RETURN, point] = me.point_gain / me.point_episodes
-        curves[LENGTH, point] = me.point_age / me.point_episodes
-    elif point:  # Leaving a gap would tilt means over seeds towards the members with short episodes.
+def _end_episode(member: TDMember, history: Array) -> None:
+    progress, sums = member.progress, member.statistics
+    progress.episodes += 1
+    sums.total_return += sums.episode_return
+    sums.total_length += progress.episode_steps
+    sums.point_episodes += 1
+    sums.point_return += sums.episode_return
+    sums.point_length += progress.episode_steps
+    # The history gives the last tenth's return in fixed memory. When it is full, every second entry is dropped.
+    if progress.episodes == sums.history_stride * len(history):
+        for k in range(len(history) // 2):
+            history[k] = history[2 * k]
+        sums.history_stride *= 2
+    if progress.episodes % sums.history_stride == 0:
+        history[progress.episodes // sums.history_stride] = sums.total_return
+    _start_episode(member)
+
+
+@part
+def _write_point(member: TDMember, curves: Array) -> None:
+    """Write the next point of the curves. The last one ends training."""
+    settings, progress, sums, point = member.settings, member.progress, member.statistics, member.progress.points
+    if sums.point_episodes:
+        curves[RETURN, point] = sums.point_return / sums.point_episodes
+        curves[LENGTH, point] = sums.point_length / sums.point_episodes
+    elif point:  # Leaving a gap would bias means over seeds towards the members with short episodes.
         curves[RETURN, point], curves[LENGTH, point] = curves[RETURN, point - 1], curves[LENGTH, point - 1]
-    curves[TD_ERROR, point] = np.sqrt(me.point_squares / (me.steps - me.point_steps))
-    me.point_gain, me.point_squares, me.point_age, me.point_episodes, me.point_steps = 0.0, 0.0, 0, 0, me.steps
-    me.point += 1
-    me.paused = me.measured
-    if me.point_ends < me.budget:
-        me.point_ends = min(me.point_ends + me.width, me.budget)
+    curves[TD_ERROR, point] = np.sqrt(sums.point_squared_errors / (progress.steps - sums.steps_at_last_point))
+    sums.point_return, sums.point_squared_errors, sums.point_length, sums.point_episodes = 0.0, 0.0, 0, 0
+    sums.steps_at_last_point, progress.points, progress.paused = progress.steps, point + 1, settings.pauses_at_points
+    if progress.next_point_at < settings.budget:
+        progress.next_point_at = min(progress.next_point_at + settings.point_every, settings.budget)
         return
-    if me.episodes == 0:  # A task without an end counts as one episode.
-        me.total_gain, me.total_age = me.gain, me.age
-    me.phase, me.epsilon = TRIAL if me.trial_every else GREEDY if me.greedy_budget else FINISHED, 0.0
-    me.fresh, me.gain, me.age = True, 0.0, 0
+    if progress.episodes == 0:  # A task without an end counts as one episode.
+        sums.total_return, sums.total_length = sums.episode_return, progress.episode_steps
+    progress.phase = TRIAL if settings.trial_every else GREEDY if settings.greedy_budget else STOPPED
+    progress.epsilon = 0.0
+    _start_episode(member)
 
 
 @part
-def _tally_greedy(me: Any, ended: bool) -> None:
-    if ended or me.age == me.greedy_limit:
-        me.greedy_episodes += 1
-        me.greedy_cut += not ended
-        me.greedy_gain += me.gain
-        if me.greedy_episodes == me.greedy_budget:
-            me.paused = me.phase == TRIAL
-            me.phase = TRIAL if me.paused else FINISHED
-        me.fresh, me.gain, me.age = True, 0.0, 0
+def _end_greedy_episode(member: TDMember, truncated: bool) -> None:
+    progress, sums = member.progress, member.statistics
+    sums.greedy_episodes += 1
+    sums.greedy_truncated += truncated
+    sums.greedy_return += sums.episode_return
+    if sums.greedy_episodes == member.settings.greedy_budget:
+        progress.paused = progress.phase == TRIAL
+        progress.phase = TRIAL if progress.paused else STOPPED
+    _start_episode(member)
 
 
 @part
-def _tally_return_error(me: Any, step: Step, value: float, later: float, ends: bool) -> None:
+def _add_return_error(member: TDMember, transition: TDTransition, value: float, next_value: float, ends: bool) -> None:
     """Add to Σ(G - v)², where v was predicted before its return G was seen (Sutton and Barto 2018, 11.24).
 
-    Each open prediction has a miss m so far, and a reach g with which the next reward counts. That reward turns
-    m into m + g r, so Σm², Σmg and Σg² are all that must be kept. At a cut, `later` stands for the rest.
+    Each prediction of this episode has a residual e so far, and a coefficient c for the next reward. That reward
+    turns e into e + c r, so Σe², Σec and Σc² are all that must be kept. At a truncation, v(s′) stands for the rest.
     """
-    reward = step.reward + later if ends else step.reward
-    cross, reach = (me.miss_cross - value) * step.ratio, (me.reach_squares + 1) * step.ratio**2
-    me.miss_squares += value * value + 2 * reward * cross + reward * reward * reach
-    discount = 0.0 if ends else me.discount
-    me.miss_cross, me.reach_squares = discount * (cross + reward * reach), discount * discount * reach
-    me.late_steps += 1
+    sums, ratio = member.statistics, transition.ratio
+    reward = transition.reward + member.settings.discount * next_value if ends else transition.reward
+    cross, squares = (sums.residual_cross - value) * ratio, (sums.coefficient_squares + 1) * ratio**2
+    sums.residual_squares += value * value + 2 * reward * cross + reward * reward * squares
+    discount = 0.0 if ends else member.settings.discount
+    sums.residual_cross, sums.coefficient_squares = discount * (cross + reward * squares), discount * discount * squares
+    sums.residual_count += 1
 
 
 @inlined
-def tally(me: Any, curves: Array, marks: Array, step: Step, value: float, later: float) -> None:
-    """Count a step from a state worth `value` to one worth `later` after discounting.
-
-    This may end the episode, a point of the curves, or the run.
-    """
-    me.gain += step.reward
-    me.age += 1
-    ended = step.terminal or step.cut or me.age == me.limit
-    if me.phase != TRAINING:
-        _tally_greedy(me, ended)
+def count_transition(arrays: TDArrays, m: int, transition: TDTransition, value: float, next_value: float) -> None:
+    """Count member m's transition between states with these values. It may end an episode, a point or a phase."""
+    member: TDMember = arrays.members[m]
+    settings, progress, sums = member.settings, member.progress, member.statistics
+    sums.episode_return += transition.reward
+    progress.episode_steps += 1
+    ended = transition.terminal or transition.truncated or progress.episode_steps == settings.episode_limit
+    if progress.phase != TRAINING:
+        if ended or progress.episode_steps == settings.greedy_limit:
+            _end_greedy_episode(member, not ended)
         return
-    if me.method < SARSA and (me.steps if me.by_steps else me.episodes) >= me.late_from:
-        _tally_return_error(me, step, value, later, ended or (me.by_steps and me.steps + 1 == me.budget))
-    error = step.reward + later - value
-    me.steps += 1
-    me.point_squares += error * error
-    me.largest_reward = max(me.largest_reward, abs(step.reward))
-    if not abs(error) < _BLOW_UP * me.largest_reward and me.method != LSTD:  # LSTD's early solutions may be wild.
-        me.phase = DIVERGED
+    by_steps = settings.by_steps
+    if not settings.controls and (progress.steps if by_steps else progress.episodes) >= settings.last_tenth_from:
+        last_step = by_steps and progress.steps + 1 == settings.budget
+        _add_return_error(member, transition, value, next_value, ended or last_step)
+    error = td_error(value, transition.reward, settings.discount, next_value)
+    progress.steps += 1
+    sums.point_squared_errors += error * error
+    sums.largest_reward = max(sums.largest_reward, abs(transition.reward))
+    if not abs(error) < _DIVERGENCE * sums.largest_reward and settings.method != LSTD:  # It recovers from large errors.
+        progress.phase, progress.diverged = STOPPED, True
         return
     if ended:
-        _end_episode(me, marks)
-    elif me.age == me.give_up:
-        me.phase = STALLED
-    clock = me.steps if me.by_steps else me.episodes
-    if me.scheduled and (me.by_steps or ended):
-        share = clock / me.budget
-        me.lr = _between(me.first_lr, me.final_lr, share, me.geometric)
-        me.epsilon = _between(me.first_epsilon, me.final_epsilon, share / me.epsilon_fraction, me.geometric)
-    if clock == me.point_ends:
-        _end_point(me, curves)
-    if ended and me.trial_every and clock >= me.next_trial and me.phase == TRAINING:
-        me.next_trial = (clock // me.trial_every + 1) * me.trial_every
-        me.phase, me.training_epsilon, me.epsilon = TRIAL, me.epsilon, 0.0
+        _end_episode(member, arrays.return_history[m])
+    elif progress.episode_steps == settings.give_up_limit:
+        progress.phase, progress.stalled = STOPPED, True
+    elapsed = progress.steps if by_steps else progress.episodes
+    if settings.scheduled and (by_steps or ended):
+        share, geometric = elapsed / settings.budget, settings.geometric
+        progress.lr = _scheduled(settings.first_lr, settings.final_lr, share, geometric)
+        share /= settings.epsilon_fraction
+        progress.epsilon = _scheduled(settings.first_epsilon, settings.final_epsilon, share, geometric)
+    if elapsed == progress.next_point_at:
+        _write_point(member, arrays.curves[m])
+    if ended and settings.trial_every and elapsed >= progress.next_trial_at and progress.phase == TRAINING:
+        progress.next_trial_at = (elapsed // settings.trial_every + 1) * settings.trial_every
+        progress.phase, progress.training_epsilon, progress.epsilon = TRIAL, progress.epsilon, 0.0
+
+
+def last_tenth_from(count: int | Array) -> Array:
+    return np.asarray(count * 9 // 10)
+
+
+@np.errstate(all="ignore")
+def metrics(arrays: TDArrays, has_true_values: bool) -> State:
+    """By name, a number for each member."""
+    settings, sums, curves = arrays.members["settings"], arrays.members["statistics"], arrays.curves
+    episodes = arrays.members["progress"]["episodes"].clip(min=1)
+    entry = last_tenth_from(episodes) // sums["history_stride"]
+    late_return = sums["total_return"] - arrays.return_history[np.arange(len(entry)), entry]
+    found = {
+        "return": sums["total_return"] / episodes,
+        "final_return": late_return / (episodes - entry * sums["history_stride"]),
+        "episode_steps": sums["total_length"] / episodes,
+        "td_error": np.sqrt(np.square(curves[:, TD_ERROR, last_tenth_from(curves.shape[2]) :]).mean(axis=1)),
+    }
+    if settings["greedy_budget"].any():
+        found["greedy_return"] = sums["greedy_return"] / sums["greedy_episodes"]
+    if not settings["controls"].any():
+        found["return_error"] = np.sqrt(sums["residual_squares"].clip(min=0) / sums["residual_count"])
+    if has_true_values:
+        found |= {"value_rmse": curves[:, VALUE_ERROR, -1], "mean_value_rmse": curves[:, VALUE_ERROR].mean(axis=1)}
+    return found

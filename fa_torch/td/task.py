@@ -18,51 +18,40 @@ from fa_torch.report.elements import number
 from fa_torch.study.curves import write_parquet
 from fa_torch.study.task import Conclusion, Findings, Finished, Member, Scores, Task
 from fa_torch.td import policy
-from fa_torch.td.agent_stack import Entrant
-from fa_torch.td.environments.description import Environment, built_in, solve_chain
-from fa_torch.td.environments.dynamics import World
-from fa_torch.td.environments.factory import Recipe, inspect
+from fa_torch.td.agent_stack import TDMemberSpec
+from fa_torch.td.environments.description import EnvDescription, describe_built_in, describe_gymnasium, solve_chain
+from fa_torch.td.environments.dynamics import CompiledEnv
+from fa_torch.td.environments.factory import GymnasiumFactory
 from fa_torch.td.holdout import ValidatedStack, split
-from fa_torch.td.linear.agents import linear_bytes
-from fa_torch.td.linear.built_in import CompiledTeam
-from fa_torch.td.linear.gymnasium import GymnasiumTeam
-from fa_torch.td.neural.agents import CPU, NeuralTeam, neural_bytes, value_workload
-from fa_torch.td.neural.fused import FusedTeam
-from fa_torch.td.problem import Problem, shape_of
-from fa_torch.td.stack import TDStack, TeamKind
+from fa_torch.td.linear.agents import CompiledLinearAgents, GymnasiumLinearAgents, linear_bytes
+from fa_torch.td.neural.agents import CPU, NeuralAgents, neural_bytes, value_workload
+from fa_torch.td.neural.fused import FusedNeuralAgents
+from fa_torch.td.problem import TDProblem, shape_of
+from fa_torch.td.stack import MakeAgents, TDStack
 from fa_torch.td.value_plots import value_plots
-from fa_torch.td.workers import Pool
+from fa_torch.td.workers import WorkerPool
 from fa_torch.training.engines.select import select_engine
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_METRICS = (
-    "final_return",
-    "return",
-    "greedy_return",
-    "episode_steps",
-    "value_rmse",
-    "mean_value_rmse",
-    "validation_error",
-    "return_error",
-    "td_error",
-)
+_RETURNS = ("final_return", "return", "greedy_return", "episode_steps")
+_METRICS = (*_RETURNS, "value_rmse", "mean_value_rmse", "validation_error", "return_error", "td_error")
 _STACK_BYTES = 2**29
 _GUESSED_EPISODE = 200  # Steps, to weigh a GPU against the CPU.
 
 
-def _environment(config: EnvConfig, features: FeaturesConfig, frame: "pd.DataFrame | None") -> Environment:
+def _environment(config: EnvConfig, features: FeaturesConfig, frame: "pd.DataFrame | None") -> EnvDescription:
     if config.name == "table":
         from fa_torch.td.environments.logs import read_log
 
         return read_log(config, features, frame)
     if frame is not None:
         raise UserError(f"a DataFrame was given, but env.name is {config.name}. Set env.name: table.")
-    return inspect(config) if config.name == "gymnasium" else built_in(config)
+    return describe_gymnasium(config) if config.name == "gymnasium" else describe_built_in(config)
 
 
-def _member_bytes(problem: Problem) -> int:
+def _member_bytes(problem: TDProblem) -> int:
     return neural_bytes(problem) if problem.neural else linear_bytes(problem)
 
 
@@ -88,10 +77,10 @@ class TDTask(Task[TDConfig]):
         self.fingerprint = "".join(dict.fromkeys(problem.env.fingerprint for problem in distinct))
         self.notes = list(dict.fromkeys(note for problem in distinct for note in problem.env.notes))
         self.notes += self._choices()
-        self._pool = Pool(n_threads())
+        self._pool = WorkerPool(n_threads())
 
-    def _read_problems(self, frame: "pd.DataFrame | None") -> list[Problem]:
-        envs: dict[str, Environment] = {}
+    def _read_problems(self, frame: "pd.DataFrame | None") -> list[TDProblem]:
+        envs: dict[str, EnvDescription] = {}
         truths, shapes, problems = {}, {}, []
         for setting in self.settings:
             config, shape = setting.config, shape_of(setting.config)
@@ -101,10 +90,10 @@ class TDTask(Task[TDConfig]):
                 name = repr((config.env, counted and config.features))
                 env = envs[name] = envs.get(name) or _environment(config.env, config.features, frame)
                 if config.env.name in CHAINS and (name, config.agent.discount) not in truths:
-                    assert isinstance(env.source, World)
+                    assert isinstance(env.source, CompiledEnv)
                     uniform = config.env.weighting == "uniform"
                     truths[name, config.agent.discount] = solve_chain(env.source, config.agent.discount, uniform)
-                shapes[shape] = Problem(config, env, truths.get((name, config.agent.discount)))
+                shapes[shape] = TDProblem(config, env, truths.get((name, config.agent.discount)))
             problems.append(shapes[shape])
         return problems
 
@@ -135,58 +124,52 @@ class TDTask(Task[TDConfig]):
             rows = 1.5 * length * replay.batch_size / replay.every * self.config.seeds
             cpu_seconds += rows * Network(problem.sizes).row_seconds() / n_threads()
             steps = max(steps, 4 * length)  # Each step waits for the GPU several times.
-        return (
-            choose_device("auto", cpu_seconds, steps * len({id(problem) for problem in self.problems})).type == "cuda"
-        )
+        n_shapes = len({id(problem) for problem in self.problems})
+        return choose_device("auto", cpu_seconds, steps * n_shapes).type == "cuda"
 
-    def _shape(self, member: Member) -> Hashable:
+    def _stack_key(self, member: Member) -> Hashable:
         problem = self.problems[member.setting]
-        if isinstance(problem.env.source, Recipe) and not (problem.neural and self._wants_gpu):
+        if isinstance(problem.env.source, GymnasiumFactory) and not (problem.neural and self._wants_gpu):
             return problem.neural, problem.budget, len(problem.points)  # Any shapes can share the worker processes.
         return id(problem)
 
-    def _most(self, member: Member) -> int:
+    def _stack_size(self, member: Member) -> int:
         problem = self.problems[member.setting]
         if problem.neural and self._wants_gpu:
             return min(4096, 8 * _STACK_BYTES // _member_bytes(problem))
-        few = problem.neural or isinstance(problem.env.source, Recipe)
+        few = problem.neural or isinstance(problem.env.source, GymnasiumFactory)
         return min(32 * n_threads() if few else 4096, _STACK_BYTES // _member_bytes(problem))
 
     def plan(self, workers: int) -> list[list[int]]:
-        return self.partition(self._shape, self._most, workers)
+        return self.partition(self._stack_key, self._stack_size, workers)
 
     def build(self, members: list[int]) -> TDStack | ValidatedStack:
         chosen = [self.members[place] for place in members]
         problems = [self.problems[member.setting] for member in chosen]
-        entrants = [Entrant(self.settings[member.setting].config, member.seed) for member in chosen]
-        in_python = isinstance(problems[0].env.source, Recipe)
-        kind: TeamKind = NeuralTeam if problems[0].neural else GymnasiumTeam if in_python else CompiledTeam
-        travels = all(isinstance(p.env.source, Recipe) and p.env.source.travels for p in problems)
-        pool = self._pool if travels else Pool(1)
-        device, engine = choose_device("cuda") if problems[0].neural and self._wants_gpu else CPU, "numba"
-        if problems[0].neural:
+        specs = [TDMemberSpec(self.settings[member.setting].config, member.seed) for member in chosen]
+        in_gymnasium, neural = problems[0].config.env.name == "gymnasium", problems[0].neural
+        in_workers = all(isinstance(p.env.source, GymnasiumFactory) and p.env.source.picklable for p in problems)
+        pool = self._pool if in_workers else WorkerPool(1)
+        device, engine = choose_device("cuda") if neural and self._wants_gpu else CPU, "numba"
+        make: MakeAgents = GymnasiumLinearAgents if in_gymnasium else CompiledLinearAgents
+        if neural:
             work = value_workload(problems[0].sizes, np.zeros((1, 0)), self.config.precision, device)
             engine = select_engine(work, self.config.engine).name
-        if engine != "numba":
-            # One process drives the networks, and the workers hold only environments.
-            kind, pool = partial(NeuralTeam, device=device, pool=pool), Pool(1)
-        elif problems[0].neural and not in_python:
-            kind = FusedTeam
-        stack = TDStack(problems, entrants, kind, pool, device)
+            make = NeuralAgents if in_gymnasium else FusedNeuralAgents
+        if engine != "numba":  # One process drives the networks, and the workers hold only environments.
+            make, pool = partial(NeuralAgents, device=device, pool=pool), WorkerPool(1)
+        stack = TDStack(problems, specs, make, pool, device)
         stack.engine = engine
         if self.study.select != "validation_error":
             return stack
         training, held_out = split(problems[0])
-        return ValidatedStack(
-            stack, TDStack([training] * len(chosen), entrants, kind, pool, device), training, held_out
-        )
+        return ValidatedStack(stack, TDStack([training] * len(chosen), specs, make, pool, device), training, held_out)
 
     def score(self, finished: list[Finished]) -> Scores:
         self._pool.close()
         names = [name for name in _METRICS if any(name in stack.outcome for stack in finished)]
-        return self.over_seeds(
-            {name: self.collect(finished, name) for name in names}, self.collect(finished, "diverged") > 0
-        )
+        metrics = {name: self.collect(finished, name) for name in names}
+        return self.over_seeds(metrics, self.collect(finished, "diverged") > 0)
 
     def remedy(self) -> None:
         """Divergence is a result here: it is what Baird's counterexample is run to show."""
@@ -195,16 +178,15 @@ class TDTask(Task[TDConfig]):
         """For each setting, (seeds, P)."""
         rows: dict[int, Array] = {}
         for stack in finished:
-            for team, members in unnest("members", stack.outcome).items():
-                rows |= zip(np.array(stack.members)[members].tolist(), stack.outcome[f"weights/{team}"], strict=True)
+            for group, members in unnest("members", stack.outcome).items():
+                rows |= zip(np.array(stack.members)[members].tolist(), stack.outcome[f"weights/{group}"], strict=True)
         return [np.array([rows[place] for place in places.tolist()]) for places in self.places()]
 
     def conclude(self, findings: Findings) -> Conclusion:
         best, finished, weights = findings.best, findings.finished, self._weights(findings.finished)
         diverged = findings.scores.diverged[np.array(self.places())]
-        forms = {id(problem): policy.Form.of(problem) for problem in self.problems}
         swept = [setting.swept for setting in self.settings]
-        policy.save(findings.folder, [forms[id(p)] for p in self.problems], swept, weights, diverged, self.seeds, best)
+        policy.save(findings.folder, self.problems, swept, weights, diverged, self.seeds, best)
         write_parquet(self, finished, findings.folder / "curves.parquet")
         totals = {name: int(self.collect(finished, name).sum()) for name in ("steps", "episodes", "stalled")}
         shown = [name for name in _METRICS if name in self.settings[best].config.metrics()]

@@ -2,6 +2,8 @@
 
 Workers are fresh interpreters. Forking is unsafe beside threads and CUDA, and multiprocessing's spawn would
 run the user's script again. Pickles pass only over the pipes between a process and its own workers.
+The pipes are read directly: an executor such as loky's passes each call through two more threads, which makes it
+over ten times slower, and a network on a GPU makes a call at every step.
 """
 
 import itertools
@@ -23,9 +25,7 @@ import psutil
 
 from fa_torch.errors import UserError
 
-_START = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from fa_torch.td.workers import serve; serve()"
-)
+_START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import serve; serve()"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _WATCH_SECONDS = 0.2
 
@@ -37,17 +37,17 @@ def pickler() -> Any:
     return import_module("cloudpickle")
 
 
-def _answer(objects: dict[int, Any], requests: Sequence[Request]) -> list[Any]:
-    answers = []
+def _run_requests(objects: dict[int, Any], requests: Sequence[Request]) -> list[Any]:
+    results = []
     for number, method, args in requests:
         if method == "__init__":
             objects[number] = args[0]()
         owner = objects.pop(number) if method == "close" else objects[number]
-        answers.append(None if method == "__init__" else getattr(owner, method)(*args))
-    return answers
+        results.append(None if method == "__init__" else getattr(owner, method)(*args))
+    return results
 
 
-def _leave_with(pid: int) -> None:
+def _exit_with(pid: int) -> None:
     """The trainer need not be this process's parent: a virtual environment on Windows puts a launcher between."""
     with suppress(psutil.NoSuchProcess):
         trainer = psutil.Process(pid)
@@ -57,26 +57,26 @@ def _leave_with(pid: int) -> None:
 
 
 def serve() -> None:
-    """A worker's life. It ends when its pipe closes, or, if it is busy, when it finds that its parent has gone."""
-    requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    """A worker's main loop. It ends when its pipe closes, or, if it is busy, when the trainer has gone."""
+    requests, results = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What an environment prints must stay out of the pipe.
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):  # The parent answers these, and needs its workers to save.
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):  # The parent handles these, and needs its workers to save.
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), lambda *_: None)
-    threading.Thread(target=_leave_with, args=(pickle.load(requests),), daemon=True).start()
+    threading.Thread(target=_exit_with, args=(pickle.load(requests),), daemon=True).start()
     objects: dict[int, Any] = {}
     with suppress(EOFError, BrokenPipeError):
         while True:
             message = pickle.load(requests)
-            answer: Any
+            result: Any
             try:
-                answer = _answer(objects, pickle.loads(message))
+                result = _run_requests(objects, pickle.loads(message))
             except UserError as error:
-                answer = UserError(str(error))
+                result = UserError(str(error))
             except Exception:
-                answer = RuntimeError(f"a worker process failed:\n{traceback.format_exc()}")
-            pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
-            answers.flush()
+                result = RuntimeError(f"a worker process failed:\n{traceback.format_exc()}")
+            pickle.dump(result, results, pickle.HIGHEST_PROTOCOL)
+            results.flush()
     os._exit(0)
 
 
@@ -108,15 +108,15 @@ class _Worker:
     def receive(self) -> list[Any]:
         assert self._process.stdout is not None
         try:
-            answer: list[Any] | Exception = pickle.load(self._process.stdout)
+            result: list[Any] | Exception = pickle.load(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):
             raise RuntimeError(f"a worker process died, with status {self._process.wait()}.") from None
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+        if isinstance(result, Exception):
+            raise result
+        return result
 
 
-class Pool:
+class WorkerPool:
     """This process, which is number 0, and workers that start when they are first needed."""
 
     def __init__(self, size: int) -> None:
@@ -124,16 +124,16 @@ class Pool:
         self._workers: dict[int, _Worker] = {}
         self._own: dict[int, Any] = {}
 
-    def ask(self, requests: dict[int, list[Request]]) -> dict[int, list[Any]]:
-        """Have each process answer its requests, all at once."""
+    def run(self, requests: dict[int, list[Request]]) -> dict[int, list[Any]]:
+        """Have each process run its requests, all at once."""
         others = [process for process in requests if process]
         try:
             for process in others:
                 if process not in self._workers:
                     self._workers[process] = _Worker()
                 self._workers[process].send(pickler().dumps(requests[process]))
-            answers = {0: _answer(self._own, requests.get(0, []))}
-            return answers | {process: self._workers[process].receive() for process in others}
+            results = {0: _run_requests(self._own, requests.get(0, []))}
+            return results | {process: self._workers[process].receive() for process in others}
         except BaseException:
             self.close()
             raise
@@ -143,18 +143,18 @@ class Pool:
             self._workers.popitem()[1].stop()
 
 
-class Crew:
+class RemoteObjects:
     """Some objects in a pool's processes, whose methods are called together."""
 
-    def __init__(self, pool: Pool, builders: Sequence[Callable[[], Any]], homes: Sequence[int]) -> None:
-        self._pool, self.homes = pool, [home % pool.size for home in homes]
-        self._numbers = [next(pool.numbers) for _ in builders]
-        self.call("__init__", [(build,) for build in builders])
+    def __init__(self, pool: WorkerPool, makers: Sequence[Callable[[], Any]], processes: Sequence[int]) -> None:
+        self._pool, self.processes = pool, [process % pool.size for process in processes]
+        self._numbers = [next(pool.numbers) for _ in makers]
+        self.call("__init__", [(make,) for make in makers])
 
     def call(self, method: str, args: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
-        """Each object's answer. args: each object's own arguments."""
+        """Each object's result. args: each object's own arguments."""
         requests: dict[int, list[Request]] = {}
-        for home, number, own in zip(self.homes, self._numbers, args or [()] * len(self.homes), strict=True):
-            requests.setdefault(home, []).append((number, method, own))
-        answers = {home: iter(found) for home, found in self._pool.ask(requests).items()}
-        return [next(answers[home]) for home in self.homes]
+        for process, number, own in zip(self.processes, self._numbers, args or [()] * len(self.processes), strict=True):
+            requests.setdefault(process, []).append((number, method, own))
+        results = {process: iter(found) for process, found in self._pool.run(requests).items()}
+        return [next(results[process]) for process in self.processes]

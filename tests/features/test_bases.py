@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose
 from fa_torch.config.td import FeaturesConfig
 from fa_torch.features.bases import chosen_name, make_basis
 from fa_torch.features.maps import dense_features, features
-from fa_torch.features.space import Input
+from fa_torch.features.space import StateVariable
 
-BOX = [Input("a", -1, 3), Input("b", 0, 0.5), Input("c", 10, 11)]
+BOX = [StateVariable("a", -1, 3), StateVariable("b", 0, 0.5), StateVariable("c", 10, 11)]
 UNIT = np.random.default_rng(0).random((40, 3))
 STATES = np.array([-1, 0, 10]) + UNIT * [4, 0.5, 1]
 
@@ -40,19 +40,19 @@ def test_polynomial_features_are_all_products_of_the_centred_inputs():
 
 
 def test_raw_features_spell_out_categories_and_end_in_a_constant():
-    space = [Input("a", 0, 4), Input("kind", 5, 7, whole=True, nominal=True), Input("free")]
+    space = [StateVariable("a", 0, 4), StateVariable("kind", 5, 7, whole=True, nominal=True), StateVariable("free")]
     assert phi(space, [[3, 6, -9]], name="raw").tolist() == [[3, 0, 1, 0, -9, 1]]
     assert phi(space, [[3, 7, -9]], name="raw", scale=True).tolist() == [[0.5, 0, 0, 1, -9, 1]]
 
 
 def test_a_table_has_one_feature_for_each_state():
-    space = [Input("a", -3, 45, whole=True), Input("b", 1, 7, whole=True)]
+    space = [StateVariable("a", -3, 45, whole=True), StateVariable("b", 1, 7, whole=True)]
     table = phi(space, list(product(range(-3, 46), range(1, 8))), name="tabular")
     assert np.array_equal(table.T @ table, np.eye(49 * 7))
 
 
 def test_groups_are_equal():
-    groups = phi([Input("s", 1, 1000, whole=True)], np.arange(1, 1001)[:, None], name="aggregate", groups=10)
+    groups = phi([StateVariable("s", 1, 1000, whole=True)], np.arange(1, 1001)[:, None], name="aggregate", groups=10)
     assert groups.argmax(axis=1).tolist() == [state // 100 for state in range(1000)]
 
 
@@ -71,7 +71,12 @@ def test_states_beyond_the_bounds_share_the_tiles_at_the_edge():
 
 @pytest.mark.parametrize(
     ("space", "name"),
-    [(BOX, "tiles"), (BOX * 2, "raw"), ([Input("a")], "raw"), ([Input("a", 0, 9, whole=True)] * 2, "tabular")],
+    [
+        (BOX, "tiles"),
+        (BOX * 2, "raw"),
+        ([StateVariable("a")], "raw"),
+        ([StateVariable("a", 0, 9, whole=True)] * 2, "tabular"),
+    ],
 )
 def test_auto_suits_the_space(space, name):
     assert chosen_name(FeaturesConfig(), space) == name

@@ -53,9 +53,9 @@ def finish(tmp_path):
             stack.advance()
             slices += 1
         outcome = stack.outcome()
-        teams = [name.partition("/")[2] for name in outcome if name.startswith("members/")]
-        order = np.argsort(np.concatenate([outcome.pop(f"members/{team}") for team in teams]))
-        outcome["weights"] = np.concatenate([outcome.pop(f"weights/{team}") for team in teams])[order]
+        groups = [name.partition("/")[2] for name in outcome if name.startswith("members/")]
+        order = np.argsort(np.concatenate([outcome.pop(f"members/{group}") for group in groups]))
+        outcome["weights"] = np.concatenate([outcome.pop(f"weights/{group}") for group in groups])[order]
         return outcome | {f"curve/{tag}": curve.values for tag, curve in stack.curves().items()}, slices
 
     return finish

@@ -3,37 +3,32 @@
 x is a member's state, changed in place. A chain's state is one number, 1 ... S, and 0 is terminal.
 """
 
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.compiled.jit import inlined, kernel, part
 from fa_torch.compiled.streams import below, bits_at, uniform
-from fa_torch.td.statistics import FINISHED, WORLD, Step
+from fa_torch.td import records
+from fa_torch.td.records import ENV_STREAM, RATIO, REWARD, STATE, TERMINAL, TRUNCATED, TDArrays, TDTransition
 
 WALK, BOYAN, BAIRD, MOUNTAIN_CAR, CART_POLE, LOG = range(6)
 POLE_ANGLE: Final = 12 * 2 * np.pi / 360
-# The columns of a member's mail, which holds its last step and then its state. A log also has the next state.
-REWARD: Final = 0
-TERMINAL: Final = 1
-CUT: Final = 2
-RATIO: Final = 3
-STATE: Final = 4
 
 
-class World(NamedTuple):
+class CompiledEnv(NamedTuple):
     kind: int
     states: int = 0  # Of a chain,
     moves: int = 0  # whose steps each take one of this many equally likely moves.
-    log: Array = np.zeros((0, 0))  # (N, 4 + 2d)
+    log: Array = np.zeros((0, 0))  # (N, 4 + 2d): stored transitions, each with its state and then its next state.
     starts: Array = np.zeros(0, np.int64)  # The first row of each logged episode.
     shuffled: bool = False
 
 
-def log_world(log: Array, shuffled: bool) -> World:
-    starts = np.flatnonzero(np.append(True, log[:-1, [TERMINAL, CUT]].any(axis=1)))
-    return World(LOG, log=np.ascontiguousarray(log), starts=starts, shuffled=shuffled)
+def log_env(log: Array, shuffled: bool) -> CompiledEnv:
+    starts = np.flatnonzero(np.append(True, log[:-1, [TERMINAL, TRUNCATED]].any(axis=1)))
+    return CompiledEnv(LOG, log=np.ascontiguousarray(log), starts=starts, shuffled=shuffled)
 
 
 @part
@@ -61,10 +56,10 @@ def chain_tables(
     for state in range(1, states + 1):
         start[_first_state(kind, states, (state - 0.5) / states)] += 1 / states
         for move in range(moves):
-            following, paid, ratio = _move(kind, states, moves, state, move)
+            following, step_reward, ratio = _move(kind, states, moves, state, move)
             behaviour[state, following] += 1 / moves
             target[state, following] += ratio / moves
-            reward[state] += ratio * paid / moves
+            reward[state] += ratio * step_reward / moves
 
 
 @inlined
@@ -99,64 +94,61 @@ def _permuted(place: int, count: int, key: np.uint64) -> int:
     mask = (1 << bits) - 1
     while True:
         left, right = place >> bits, place & mask
-        for turn in range(6):
-            left, right = right, left ^ (int(bits_at(key, 6 * right + turn) >> np.uint64(33)) & mask)
+        for stage in range(6):
+            left, right = right, left ^ (int(bits_at(key, 6 * right + stage) >> np.uint64(33)) & mask)
         place = left << bits | right
         if place < count:
             return place
 
 
 @inlined
-def _reset(world: World, me: Any, streams: Array, x: Array) -> None:
-    if world.kind == LOG:
-        count = len(world.starts)
-        turn, place = me.episodes // count, me.episodes % count
-        me.row = world.starts[_permuted(place, count, bits_at(streams[WORLD], turn)) if world.shuffled else place]
+def _reset(env: CompiledEnv, progress: records.TDProgress, streams: Array, x: Array) -> None:
+    if env.kind == LOG:
+        count = len(env.starts)
+        key, place = bits_at(streams[ENV_STREAM], progress.episodes // count), progress.episodes % count
+        progress.log_row = env.starts[_permuted(place, count, key) if env.shuffled else place]
         for j in range(len(x)):
-            x[j] = world.log[me.row, STATE + j]
-    elif world.kind == MOUNTAIN_CAR:
-        x[0], x[1] = -0.6 + 0.2 * uniform(streams, WORLD), 0.0
-    elif world.kind == CART_POLE:
+            x[j] = env.log[progress.log_row, STATE + j]
+    elif env.kind == MOUNTAIN_CAR:
+        x[0], x[1] = -0.6 + 0.2 * uniform(streams, ENV_STREAM), 0.0
+    elif env.kind == CART_POLE:
         for j in range(4):
-            x[j] = 0.1 * uniform(streams, WORLD) - 0.05
+            x[j] = 0.1 * uniform(streams, ENV_STREAM) - 0.05
     else:
-        x[0] = _first_state(world.kind, world.states, uniform(streams, WORLD))
+        x[0] = _first_state(env.kind, env.states, uniform(streams, ENV_STREAM))
 
 
 @inlined
-def tick(world: World, me: Any, streams: Array, x: Array) -> Step:
-    """Start an episode if the member needs one, and otherwise take its action."""
-    if me.fresh:
-        _reset(world, me, streams, x)
-        return Step(0.0, False, False, 1.0)
-    if world.kind == MOUNTAIN_CAR:
-        return Step(-1.0, _mountain_car(x, me.action), False, 1.0)
-    if world.kind == CART_POLE:
-        return Step(1.0, _cart_pole(x, me.action), False, 1.0)
-    if world.kind == LOG:
-        row = world.log[me.row]
-        me.row += 1
+def step_or_reset(env: CompiledEnv, arrays: TDArrays, m: int) -> TDTransition:
+    """Start an episode if member m needs one, and otherwise take its action."""
+    progress, x = arrays.members[m].progress, arrays.transitions[m][STATE : STATE + arrays.n_inputs]
+    if progress.needs_reset:
+        _reset(env, progress, arrays.streams[m], x)
+        return TDTransition(0.0, False, False, 1.0)
+    if env.kind == MOUNTAIN_CAR:
+        return TDTransition(-1.0, _mountain_car(x, progress.action), False, 1.0)
+    if env.kind == CART_POLE:
+        return TDTransition(1.0, _cart_pole(x, progress.action), False, 1.0)
+    if env.kind == LOG:
+        row = env.log[progress.log_row]
+        progress.log_row += 1
         for j in range(len(x)):
             x[j] = row[STATE + len(x) + j]
-        return read_step(row)
-    state, reward, ratio = _move(world.kind, world.states, world.moves, int(x[0]), below(streams, WORLD, world.moves))
+        return records.read_transition(row)
+    move = below(arrays.streams[m], ENV_STREAM, env.moves)
+    state, reward, ratio = _move(env.kind, env.states, env.moves, int(x[0]), move)
     x[0] = state or x[0]  # A terminal state has no features.
-    return Step(reward, state == 0, False, ratio)
-
-
-@inlined
-def read_step(mail: Array) -> Step:
-    return Step(mail[REWARD], mail[TERMINAL] > 0, mail[CUT] > 0, mail[RATIO])
+    return TDTransition(reward, state == 0, False, ratio)
 
 
 @part
-def post(world: World, me: Any, streams: Array, mail: Array, n_inputs: int) -> None:
-    """Tick, and leave the result in the member's mail."""
-    mail[REWARD], mail[TERMINAL], mail[CUT], mail[RATIO] = tick(world, me, streams, mail[STATE : STATE + n_inputs])
+def step_and_store(env: CompiledEnv, arrays: TDArrays, m: int) -> None:
+    row = arrays.transitions[m]
+    row[REWARD], row[TERMINAL], row[TRUNCATED], row[RATIO] = step_or_reset(env, arrays, m)
 
 
 @kernel
-def post_all(world: World, records: Array, streams: Array, mail: Array, n_inputs: int) -> None:
-    for m in range(len(records)):
-        if records[m].phase < FINISHED:
-            post(world, records[m], streams[m], mail[m], n_inputs)
+def step_all(env: CompiledEnv, arrays: TDArrays) -> None:
+    for m in range(len(arrays.members)):
+        if arrays.members[m].progress.phase != records.STOPPED:
+            step_and_store(env, arrays, m)

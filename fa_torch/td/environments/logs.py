@@ -9,20 +9,19 @@ import xxhash
 from fa_torch import limits
 from fa_torch.arrays import Array
 from fa_torch.config.td import EnvConfig, FeaturesConfig
+from fa_torch.data.constancy import is_constant
 from fa_torch.data.tables import Table, read_table
 from fa_torch.errors import UserError
 from fa_torch.features.bases import AUTO_LOGGED_STATES, AUTO_STATES
-from fa_torch.features.space import Input
-from fa_torch.td.environments.description import Environment
-from fa_torch.td.environments.dynamics import log_world
+from fa_torch.features.space import StateVariable
+from fa_torch.td.environments.description import EnvDescription
+from fa_torch.td.environments.dynamics import log_env
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_FLAGS = {
-    **dict.fromkeys(["1", "1.0", "true", "t", "yes", "y"], 1.0),
-    **dict.fromkeys(["0", "0.0", "false", "f", "no", "n"], 0.0),
-}
+_FLAGS = dict.fromkeys(["1", "1.0", "true", "t", "yes", "y"], 1.0)
+_FLAGS |= dict.fromkeys(["0", "0.0", "false", "f", "no", "n"], 0.0)
 _SAMPLE = 2000
 _FEW_STATES = 20  # So few numbers are taken for IDs even if they do not recur.
 
@@ -56,9 +55,8 @@ def _terminal(table: Table, name: str | None) -> Array:
     if column.number_names:
         flags = column.numbers[:, 0]
     else:
-        flags = np.array([*(_FLAGS.get(level.lower(), np.nan) for level in column.levels[0]), np.nan])[
-            column.codes[:, 0]
-        ]
+        meanings = [_FLAGS.get(level.lower(), np.nan) for level in column.levels[0]]
+        flags = np.array([*meanings, np.nan])[column.codes[:, 0]]
     _refuse(table, name, (flags != 0) & (flags != 1), "the flag should be true or false, or 1 or 0")
     return np.asarray(flags == 1)
 
@@ -79,8 +77,8 @@ def _column_pairs(table: Table, config: EnvConfig) -> list[tuple[str, str]]:
     return list(zip(names, following, strict=True))
 
 
-def _input(table: Table, name: str, next_name: str, terminal: Array) -> tuple[Input, Array, Array]:
-    """One input, with its values before and after each step. Whatever stands for a terminal state is ignored."""
+def _variable(table: Table, name: str, next_name: str, terminal: Array) -> tuple[StateVariable, Array, Array]:
+    """A state variable, and its values before and after each step. A terminal state's cell is ignored."""
     column = table.columns([name])
     if column.number_names:
         now, later = column.numbers[:, 0], np.full(len(table), np.nan)
@@ -99,13 +97,13 @@ def _input(table: Table, name: str, next_name: str, terminal: Array) -> tuple[In
     _refuse(table, next_name, ~np.isfinite(later), "the next state is missing, though the row is not terminal")
     low, high = float(min(now.min(), later.min())), float(max(now.max(), later.max()))
     if levels:
-        return Input(name, low, high, whole=True, nominal=True, levels=levels), now, later
+        return StateVariable(name, low, high, whole=True, nominal=True, levels=levels), now, later
     whole = bool((now % 1 == 0).all() and (later % 1 == 0).all())
-    spread = float(now.std()) if now.min() < now.max() else 0.0
-    return Input(name, low, high, whole=whole, moments=(float(now.mean()), spread)), now, later
+    spread = 0.0 if is_constant(now.std(), now.mean()) else float(now.std())
+    return StateVariable(name, low, high, whole=whole, moments=(float(now.mean()), spread)), now, later
 
 
-def _holds_ids(own: Input, now: Array, features: FeaturesConfig) -> bool:
+def _holds_ids(own: StateVariable, now: Array, features: FeaturesConfig) -> bool:
     """Whether a log's only state column holds numbers too far apart for a table to have a place for each between."""
     if own.levels or not own.whole or (features.low, features.high) != (None, None):
         return False
@@ -115,12 +113,12 @@ def _holds_ids(own: Input, now: Array, features: FeaturesConfig) -> bool:
     return own.count > AUTO_LOGGED_STATES and distinct <= min(AUTO_STATES, max(_FEW_STATES, len(now) / 2))
 
 
-def _as_ids(own: Input, now: Array, later: Array) -> tuple[Input, Array, Array]:
+def _as_ids(own: StateVariable, now: Array, later: Array) -> tuple[StateVariable, Array, Array]:
     ids = np.union1d(now, later)
     if np.abs(ids).max() >= 2**53:
         raise UserError(f"{own.name} holds IDs too long to be read as numbers. Make it a category in env.types.")
     levels = [str(int(number)) for number in ids]
-    named = Input(own.name, 0, len(ids) - 1, whole=True, nominal=True, levels=levels)
+    named = StateVariable(own.name, 0, len(ids) - 1, whole=True, nominal=True, levels=levels)
     return named, np.searchsorted(ids, now).astype(float), np.searchsorted(ids, later).astype(float)
 
 
@@ -128,7 +126,7 @@ def _rows(table: Table, rows: Array) -> Table:
     return replace(table, cells=[column.take(rows) for column in table.cells], rows=table.rows[rows])
 
 
-def read_log(config: EnvConfig, features: FeaturesConfig, frame: "pd.DataFrame | None") -> Environment:
+def read_log(config: EnvConfig, features: FeaturesConfig, frame: "pd.DataFrame | None") -> EnvDescription:
     if frame is None and config.path is None:
         raise UserError("env.name: table needs env.path, a table of logged transitions.")
     table = read_table(frame if frame is not None else str(config.path), config, section="env")
@@ -139,7 +137,7 @@ def read_log(config: EnvConfig, features: FeaturesConfig, frame: "pd.DataFrame |
     if config.ratio is not None:
         ratio = _numbers(table, config.ratio, "env.ratio")
         _refuse(table, config.ratio, ratio < 0, "an importance ratio cannot be negative")
-    columns, notes = [_input(table, *pair, terminal) for pair in _column_pairs(table, config)], table.notes
+    columns, notes = [_variable(table, *pair, terminal) for pair in _column_pairs(table, config)], table.notes
     if len(columns) == 1 and _holds_ids(*columns[0][:2], features):
         columns = [_as_ids(*columns[0])]
         notes = [*notes, f"{columns[0][0].name} is read as IDs. If it is a measurement, set features.name: raw."]
@@ -148,16 +146,12 @@ def read_log(config: EnvConfig, features: FeaturesConfig, frame: "pd.DataFrame |
     # An episode goes on only while each row starts where the last one ended.
     cut = np.append((next_states[:-1] != states[1:]).any(axis=1), True) & ~terminal
     log = np.column_stack([reward, terminal, cut, ratio, states, next_states])
-    world = log_world(log, config.shuffle)
+    env = log_env(log, config.shuffle)
     sample = states[:: -(-len(states) // _SAMPLE)].copy()
     note = (
-        f"{len(log):,} transitions in {len(world.starts):,} episodes, of which {int(terminal.sum()):,} end in a "
+        f"{len(log):,} transitions in {len(env.starts):,} episodes, of which {int(terminal.sum()):,} end in a "
         f"terminal state. The state is {', '.join(own.name for own in space)}."
     )
-    return Environment(
-        space,
-        world,
-        sample=lambda: sample,
-        fingerprint=xxhash.xxh3_128_hexdigest(log.tobytes() + repr(space).encode()),
-        notes=(*notes, note),
-    )
+    # Stored runs hold this hash, so its text keeps the name that the class had in format 1.
+    fingerprint = xxhash.xxh3_128_hexdigest(log.tobytes() + repr(space).replace("StateVariable(", "Input(").encode())
+    return EnvDescription(space, env, sample=lambda: sample, fingerprint=fingerprint, notes=(*notes, note))

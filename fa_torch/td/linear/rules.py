@@ -3,114 +3,97 @@
 A member's weights are flat, with a block of D for each action; a predicting agent has one block.
 """
 
-from typing import Any, NamedTuple
-
-from numba.extending import register_jitable
+from typing import NamedTuple
 
 from fa_torch.arrays import Array
 from fa_torch.compiled.jit import inlined, kernel
-from fa_torch.compiled.streams import below
 from fa_torch.features.maps import Basis, encode
 from fa_torch.features.vectors import add, inner
-from fa_torch.online.exploration import epsilon_greedy, highest
-from fa_torch.td.linear.traces import Trace, fade, follow, mark, overlap
-from fa_torch.td.statistics import (
-    AGENT,
-    LSTD,
-    REPLACING,
-    SARSA,
-    TDC,
-    TRAINING,
-    TRUE_ONLINE,
-    Q,
-    Step,
-    state_value,
-    tally,
-)
+from fa_torch.online.exploration import highest
+from fa_torch.td.linear.traces import Trace, add_to_trace, add_trace, decay_trace, trace_inner
+from fa_torch.td.records import EXPECTED_SARSA, LSTD, STATE, TDC, TRAINING, Q, TDArrays, TDMember, TDTransition
+from fa_torch.td.statistics import count_transition
+from fa_torch.td.td_error import choose_action, state_value, td_error
 
 
-class Minds(NamedTuple):
-    """The arrays of a stack, with members along axis 0, or those of one member."""
+class LinearAgentState(NamedTuple):
+    """Members lie along axis 0. Rows may end in padding, and are empty where the rule has no use for them."""
 
     weights: Array
-    second: Array  # TDC's second weights v, or LSTD's A and then b.
-    phi: Array  # The features of the last state and of the new one, which swap sides.
-    values: Array  # Of the new state's actions.
-    spare: Array
-    trace: Array
+    second_weights: Array  # TDC's v.
+    lstd_a: Array  # (M, D × D)
+    lstd_b: Array
+    trace: Array  # With the next two, the arrays of a `Trace`.
     places: Array
     slots: Array
-    streams: Array
-    curves: Array
-    marks: Array
+    phi: Array  # (M, 2, phi_length): the features of the last two states.
+    values: Array  # (M, n_outputs), of the new state.
+    scratch: Array
+    phi_length: int
+    n_outputs: int
 
 
-class Sizes(NamedTuple):
-    """Rows of `Minds` are longer than these, to keep members apart in memory."""
-
-    phi: int
-    outputs: int
-    actions: int
-
-
-@register_jitable  # type: ignore[untyped-decorator]
-def one_mind(minds: Minds, sizes: Sizes, m: int) -> Minds:
-    """Not a part: it returns arrays, so it must count their references."""
-    return Minds(
-        minds.weights[m], minds.second[m], minds.phi[m], minds.values[m][: sizes.outputs], minds.spare[m],
-        minds.trace[m], minds.places[m], minds.slots[m], minds.streams[m], minds.curves[m], minds.marks[m],
-    )  # fmt: skip
+class _FeatureTransition(NamedTuple):
+    phi: Array
+    next_phi: Array
+    reward: float
+    terminal: bool
+    ratio: float
 
 
 @inlined
-def _gradient_correction(me: Any, mind: Minds, z: Trace, phi: Array, new: Array, error: float, step: Step) -> None:
+def _tdc_correction(member: TDMember, w: Array, v: Array, z: Trace, step: _FeatureTransition, error: float) -> None:
     """TDC (11.7), with the traces of GTD(λ) (12.11). w has already moved by αδz."""
-    v, expected = mind.second, 0.0
-    for k in range(me.traced):
+    settings, expected = member.settings, 0.0
+    for k in range(z.state.n_entries):
         expected += z.values[k] * v[z.places[k]]
     if not step.terminal:
-        add(new, -me.lr * me.discount * (1 - me.trace_decay) * expected, mind.weights)
-    add(phi, -me.second_lr * step.ratio * inner(phi, v), v)
-    follow(phi, me, z, me.second_lr * error, v)
+        add(step.next_phi, -member.progress.lr * settings.discount * (1 - settings.trace_decay) * expected, w)
+    add(step.phi, -settings.second_lr * step.ratio * inner(step.phi, v), v)
+    add_trace(step.phi, z, settings.second_lr * error, v)
 
 
 @inlined
-def _least_squares(me: Any, sums: Array, size: int, z: Trace, phi: Array, new: Array, step: Step) -> None:
+def _lstd_update(a: Array, b: Array, size: int, z: Trace, step: _FeatureTransition, discount: float) -> None:
     """LSTD (9.8): A += z (φ - γφ')ᵀ and b += z r."""
-    for k in range(me.traced):
-        row = sums[z.places[k] * size :]
-        add(phi, z.values[k], row)
+    for k in range(z.state.n_entries):
+        row = a[z.places[k] * size :]
+        add(step.phi, z.values[k], row)
         if not step.terminal:
-            add(new, -me.discount * z.values[k], row)
-        sums[size * size + z.places[k]] += z.values[k] * step.reward
+            add(step.next_phi, -discount * z.values[k], row)
+        b[z.places[k]] += z.values[k] * step.reward
 
 
 @inlined
-def _learn(me: Any, mind: Minds, size: int, phi: Array, new: Array, step: Step, next_value: float) -> float:
-    """Update on one transition, and return v(s) as it was. next_value is a plain number: a semi-gradient."""
-    at = me.action * size if me.method >= SARSA else 0
-    w, z = mind.weights[at:], Trace(mind.trace, mind.places, mind.slots)
+def _update(
+    member: TDMember, agents: LinearAgentState, m: int, size: int, step: _FeatureTransition, next_value: float
+) -> float:
+    """Update member m's weights on one transition, and return v(s) as it was."""
+    settings, progress, phi, lr = member.settings, member.progress, step.phi, member.progress.lr
+    block = progress.action * size if settings.controls else 0
+    w = agents.weights[m][block:]
     value = inner(phi, w)
-    error = step.reward + me.discount * next_value - value
-    if me.trace_decay == 0 and me.method != TDC and me.method != LSTD:
-        add(phi, me.lr * step.ratio * error, w)  # w += αδφ(s)
+    error = td_error(value, step.reward, settings.discount, next_value)
+    if settings.trace_decay == 0 and settings.method != TDC and settings.method != LSTD:
+        add(phi, lr * step.ratio * error, w)  # w += αδφ(s)
         return value
 
-    # z = ρ(γλz + φ) (12.9), from zero in each episode. Watkins's Q(λ) also forgets at an exploring action (12.10).
-    forgets = me.age == 0 or me.explored
-    fade(phi, me, z, 0.0 if forgets else step.ratio * me.discount * me.trace_decay)
-    amount, drift = step.ratio, 0.0
-    if me.trace == TRUE_ONLINE:  # (12.5)
-        amount, drift = 1 - me.lr * overlap(phi, z, at), value - me.old_value if me.age else 0.0
-        me.old_value = next_value
-        add(phi, -me.lr * drift, w)
-    mark(phi, me, z, at, amount, me.trace == REPLACING)
-    if me.method == LSTD:
-        _least_squares(me, mind.second, size, z, phi, new, step)
+    # z = ρ(γλz + φ) (12.9), from zero in each episode. Watkins's Q(λ) also clears it at an exploring action (12.10).
+    z = Trace(member.traces, agents.trace[m], agents.places[m], agents.slots[m])
+    clears = progress.episode_steps == 0 or z.state.explored
+    decay_trace(phi, z, 0.0 if clears else step.ratio * settings.discount * settings.trace_decay, progress.steps)
+    amount, value_change = step.ratio, 0.0
+    if settings.true_online:  # (12.5)
+        amount = 1 - lr * trace_inner(phi, z, block)
+        value_change, z.state.old_value = value - z.state.old_value if progress.episode_steps else 0.0, next_value
+        add(phi, -lr * value_change, w)
+    add_to_trace(phi, z, block, amount, settings.replacing)
+    if settings.method == LSTD:
+        _lstd_update(agents.lstd_a[m], agents.lstd_b[m], size, z, step, settings.discount)
         return value
-    follow(phi, me, z, me.lr * (error + drift), mind.weights)
-    if me.method == TDC:
-        _gradient_correction(me, mind, z, phi, new, error, step)
+    add_trace(phi, z, lr * (error + value_change), agents.weights[m])  # w += αδz
+    if settings.method == TDC:
+        _tdc_correction(member, agents.weights[m], agents.second_weights[m], z, step, error)
     return value
 
 
@@ -121,28 +104,31 @@ def _evaluate(phi: Array, weights: Array, size: int, values: Array) -> None:
 
 
 @inlined
-def react(me: Any, mind: Minds, sizes: Sizes, basis: Basis, x: Array, step: Step) -> None:
-    """Learn from the step that led to x, unless x starts an episode, and choose the action to take there."""
-    last, new = mind.phi[me.side][: sizes.phi], mind.phi[1 - me.side][: sizes.phi]
-    encode(new, basis, x, mind.spare)
-    _evaluate(new, mind.weights, basis.size, mind.values)
-    action, value, next_value = 0, 0.0, 0.0
-    if me.method == SARSA:
-        action = epsilon_greedy(mind.values, me.epsilon, mind.streams, AGENT)
-    elif me.method < SARSA and sizes.actions > 1:
-        action = below(mind.streams, AGENT, sizes.actions)
-    if me.phase == TRAINING and not me.fresh:
-        next_value = 0.0 if step.terminal else state_value(me.method, mind.values, action, me.epsilon)
-        value = _learn(me, mind, basis.size, last, new, step, next_value)
-    if me.method > SARSA:  # These did not need the next action to learn, so they choose it with the new weights.
-        _evaluate(new, mind.weights, basis.size, mind.values)
-        action = epsilon_greedy(mind.values, me.epsilon, mind.streams, AGENT)
-        me.explored = me.method == Q and mind.values[action] < highest(mind.values)[0]
-    me.action, me.side = action, 1 - me.side
-    if me.fresh:
-        me.fresh = False
+def learn_and_act(arrays: TDArrays, agents: LinearAgentState, basis: Basis, m: int, transition: TDTransition) -> None:
+    """Learn from the transition to member m's new state, unless that starts an episode, and choose its next action."""
+    member: TDMember = arrays.members[m]
+    progress, method, values = member.progress, member.settings.method, agents.values[m][: agents.n_outputs]
+    phi = agents.phi[m, progress.phi_row][: agents.phi_length]
+    next_phi = agents.phi[m, 1 - progress.phi_row][: agents.phi_length]
+    encode(next_phi, basis, arrays.transitions[m][STATE:], agents.scratch[m])
+    _evaluate(next_phi, agents.weights[m], basis.size, values)
+    # These two need no next action to learn, so they choose it with the updated weights.
+    updates_first = method in (Q, EXPECTED_SARSA)
+    action = 0 if updates_first else choose_action(member, values, arrays.streams[m], arrays.n_actions)
+    value = next_value = 0.0
+    if progress.phase == TRAINING and not progress.needs_reset:
+        next_value = 0.0 if transition.terminal else state_value(method, values, action, progress.epsilon)
+        step = _FeatureTransition(phi, next_phi, transition.reward, transition.terminal, transition.ratio)
+        value = _update(member, agents, m, basis.size, step, next_value)
+    if updates_first:
+        _evaluate(next_phi, agents.weights[m], basis.size, values)
+        action = choose_action(member, values, arrays.streams[m], arrays.n_actions)
+        member.traces.explored = method == Q and values[action] < highest(values)[0]
+    progress.action, progress.phi_row = action, 1 - progress.phi_row
+    if progress.needs_reset:
+        progress.needs_reset = False
     else:
-        tally(me, mind.curves, mind.marks, step, value, me.discount * next_value)
+        count_transition(arrays, m, transition, value, next_value)
 
 
 @kernel

@@ -1,94 +1,97 @@
-"""Eligibility traces z over a member's flat weights, whose block for action a starts at `at` = a D.
+"""Eligibility traces z over a member's flat weights, in which the features of action a start at `block` = a D.
 
-With dense features, z is `values`. With sparse ones it is a list of `me.traced` entries, so that a step costs
+With dense features, z is `values`. With sparse ones it is a list of `n_entries` entries, so that a step costs
 what the recent states touched and not the whole table: entry k is `values[k]` at weight `places[k]`, and
 `slots[i]` is 1 + the entry of weight i, or 0. Dense traces have `places[k]` = k.
+Each function takes φ first, because its type says which kind of trace this is.
 """
 
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 from fa_torch.arrays import Array
 from fa_torch.compiled.jit import inlined, part
 from fa_torch.features.vectors import add, inner, or_if_sparse
+from fa_torch.td.records import TDTraces
 
 NEGLIGIBLE: Final = 1e-9
 _PRUNE_EVERY: Final = 16
 
 
 class Trace(NamedTuple):
+    state: TDTraces
     values: Array
     places: Array
     slots: Array
 
 
 @part
-def _prune(me: Any, values: Array, places: Array, slots: Array) -> None:
+def _prune(state: TDTraces, values: Array, places: Array, slots: Array) -> None:
     kept = 0
-    for k in range(me.traced):
+    for k in range(state.n_entries):
         slots[places[k]] = 0
         if abs(values[k]) > NEGLIGIBLE:
             values[kept], places[kept] = values[k], places[k]
             kept += 1
             slots[places[k]] = kept
-    me.traced = kept
+    state.n_entries = kept
 
 
 @inlined
-def _scale(values: Array, count: int, factor: float) -> None:
-    for k in range(count):
-        values[k] *= factor
+def _scale(z: Trace, factor: float) -> None:
+    for k in range(z.state.n_entries):
+        z.values[k] *= factor
 
 
-def _sparse_fade(phi: Array, me: Any, z: Trace, factor: float) -> None:
-    _scale(z.values, me.traced, factor)
-    if factor == 0 or me.steps % _PRUNE_EVERY == 0:
-        _prune(me, z.values, z.places, z.slots)
+def _sparse_decay_trace(phi: Array, z: Trace, factor: float, steps: int) -> None:
+    _scale(z, factor)
+    if factor == 0 or steps % _PRUNE_EVERY == 0:
+        _prune(z.state, z.values, z.places, z.slots)
 
 
-@or_if_sparse(_sparse_fade)
-def fade(phi: Array, me: Any, z: Trace, factor: float) -> None:
-    """z *= factor. φ only says which kind of trace this is."""
-    _scale(z.values, me.traced, factor)
+@or_if_sparse(_sparse_decay_trace)
+def decay_trace(phi: Array, z: Trace, factor: float, steps: int) -> None:
+    """z *= factor. Every few steps, a sparse trace drops its negligible entries."""
+    _scale(z, factor)
 
 
-def _sparse_mark(phi: Array, me: Any, z: Trace, at: int, amount: float, replace: bool) -> None:
+def _sparse_add_to_trace(phi: Array, z: Trace, block: int, amount: float, replace: bool) -> None:
     for k in range(len(phi)):
-        place = at + phi[k]
+        place = block + phi[k]
         if z.slots[place] == 0:
-            z.values[me.traced], z.places[me.traced] = 0.0, place
-            me.traced += 1
-            z.slots[place] = me.traced
+            z.values[z.state.n_entries], z.places[z.state.n_entries] = 0.0, place
+            z.state.n_entries += 1
+            z.slots[place] = z.state.n_entries
         entry = z.slots[place] - 1
         z.values[entry] = amount if replace else z.values[entry] + amount
 
 
-@or_if_sparse(_sparse_mark)
-def mark(phi: Array, me: Any, z: Trace, at: int, amount: float, replace: bool) -> None:
+@or_if_sparse(_sparse_add_to_trace)
+def add_to_trace(phi: Array, z: Trace, block: int, amount: float, replace: bool) -> None:
     """z += amount φ. With `replace`, which needs sparse features, z = amount wherever φ is 1."""
-    add(phi, amount, z.values[at:])
+    add(phi, amount, z.values[block:])
 
 
-def _sparse_overlap(phi: Array, z: Trace, at: int) -> float:
+def _sparse_trace_inner(phi: Array, z: Trace, block: int) -> float:
     total = 0.0
     for k in range(len(phi)):
-        slot = z.slots[at + phi[k]]
+        slot = z.slots[block + phi[k]]
         if slot:
             total += z.values[slot - 1]
     return total
 
 
-@or_if_sparse(_sparse_overlap)
-def overlap(phi: Array, z: Trace, at: int) -> float:
+@or_if_sparse(_sparse_trace_inner)
+def trace_inner(phi: Array, z: Trace, block: int) -> float:
     """z·φ"""
-    return inner(phi, z.values[at:])
+    return inner(phi, z.values[block:])
 
 
-def _sparse_follow(phi: Array, me: Any, z: Trace, amount: float, w: Array) -> None:
-    for k in range(me.traced):
+def _sparse_add_trace(phi: Array, z: Trace, amount: float, w: Array) -> None:
+    for k in range(z.state.n_entries):
         w[z.places[k]] += amount * z.values[k]
 
 
-@or_if_sparse(_sparse_follow)
-def follow(phi: Array, me: Any, z: Trace, amount: float, w: Array) -> None:
+@or_if_sparse(_sparse_add_trace)
+def add_trace(phi: Array, z: Trace, amount: float, w: Array) -> None:
     """w += amount z"""
-    add(z.values[: me.traced], amount, w)
+    add(z.values[: z.state.n_entries], amount, w)

@@ -1,79 +1,61 @@
-"""Neural agents in a compiled environment on a CPU: the steps of `NeuralTeam` and the Trainer's kernel in one loop.
+"""Neural agents in a compiled environment on a CPU: the step of `NeuralAgents` and the numba engine in one loop.
 
 Each member takes many steps before the next begins, so its networks stay in the cache and no thread waits.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import kernel, part
-from fa_torch.models.description import Network
-from fa_torch.td.environments.dynamics import STATE, World, post
-from fa_torch.td.neural.agents import NeuralTeam
-from fa_torch.td.neural.steps import Batch, Books, Encoder, Memory, aim, respond, write_features
-from fa_torch.td.rounds import play_rounds
-from fa_torch.td.statistics import FINISHED
+from fa_torch.compiled.jit import kernel
+from fa_torch.features.maps import DenseEncoder, dense_encoder, encode_dense
+from fa_torch.td.environments.dynamics import CompiledEnv, step_and_store
+from fa_torch.td.neural.agents import NeuralAgents
+from fa_torch.td.neural.steps import BatchValues, TDBatch, TDReplay, act, td_targets
+from fa_torch.td.records import STATE, STOPPED, TDArrays
 from fa_torch.training.engines.numba.members import CompiledNetworks, predict_member, train_member
 
 
-class Outputs(NamedTuple):
-    """Each is (M, B, A), or empty if the agent has no use for it."""
-
-    values: Array  # Of the new state, so B is 1.
-    later: Array
-    choosing: Array
-    now: Array
-
-
-@part
-def _copy(source: Array, target: Array) -> None:
-    for i in range(len(source)):
-        target[i] = source[i]
-
-
 @kernel
-def _play(
-    members: Array, ticks: int, world: World, books: Books, encoder: Encoder, memory: Memory, batch: Batch,
-    nets: CompiledNetworks, target: Array, inputs: Array, outputs: Outputs,
+def _run_fused(
+    members: Array, n_steps: int, env: CompiledEnv, arrays: TDArrays, encoder: DenseEncoder, replay: TDReplay,
+    batch: TDBatch, online: CompiledNetworks, target: Array, values: BatchValues,
 ) -> None:  # fmt: skip
-    first_row = np.zeros((len(inputs), 1, 1), np.int32)
-    values, later, choosing, now = [own.reshape(len(own), own.shape[1] * own.shape[2]) for own in outputs]
+    """target: (M, P), the weights of the target networks."""
+    count, size, n_outputs = values.target_next.shape
+    inputs, first_row = np.zeros((count, 1, batch.x.shape[2]), target.dtype), np.zeros((count, 1, 1), np.int32)
+    outputs = np.zeros((count, n_outputs), target.dtype)
+    target_next, online_next, online_now = [own.reshape(len(own), size * n_outputs) for own in values]
     for m in members:
-        me = books.records[m]
-        for _ in range(ticks):
-            post(world, me, books.streams[m], books.mail[m], memory.last.shape[1])
-            write_features(encoder, books.mail[m][STATE:], inputs[m, 0])
-            predict_member(nets, m, nets.weights, inputs, first_row, values)
-            if respond(m, books, values[m], encoder, memory, batch):
-                predict_member(nets, m, target, batch.next_x, batch.rows, later)
-                if len(choosing):
-                    predict_member(nets, m, nets.weights, batch.next_x, batch.rows, choosing)
-                if len(now):
-                    predict_member(nets, m, nets.weights, batch.x, batch.rows, now)
-                aim(m, me.method, memory.steps, batch, outputs.later, outputs.choosing, outputs.now)
-                train_member(nets, m, batch.x, batch.y, batch.rows, batch.lr)
-            if batch.copies[m]:
-                _copy(nets.weights[m], target[m])
-            if me.paused or me.phase >= FINISHED:
+        member = arrays.members[m]
+        for _ in range(n_steps):
+            step_and_store(env, arrays, m)
+            encode_dense(encoder, arrays.transitions[m][STATE:], inputs[m, 0])
+            predict_member(online, m, online.weights, inputs, first_row, outputs)
+            if act(arrays, m, outputs[m], encoder, replay, batch):
+                predict_member(online, m, target, batch.next_x, batch.rows, target_next)
+                if len(online_next):
+                    predict_member(online, m, online.weights, batch.next_x, batch.rows, online_next)
+                if len(online_now):
+                    predict_member(online, m, online.weights, batch.x, batch.rows, online_now)
+                td_targets(m, member.settings.method, replay.transitions, batch, values)
+                train_member(online, m, batch.x, batch.y, batch.rows, batch.lr)
+            if batch.copy_to_target[m]:
+                for i in range(target.shape[1]):
+                    target[m, i] = online.weights[m, i]
+            if member.progress.paused or member.progress.phase == STOPPED:
                 break
 
 
-class FusedTeam(NeuralTeam):
-    def advance(self, seconds: float) -> float:
-        world, learner, agent = self.problem.env.source, self.learner, self.problem.config.agent
-        assert isinstance(world, World)
-        network, count = Network(self.problem.sizes), len(self.records)
-        size = agent.replay.batch_size
-        shapes = (count, 1), (count, size), (count * agent.double, size), (count * self._off_policy, size)
-        outputs = Outputs(*(np.zeros((*shape, network.sizes[-1]), learner.real) for shape in shapes))
-        arrays = self._target.weights.numpy(), self._inputs
+class FusedNeuralAgents(NeuralAgents):
+    def take_steps(self, members: Array, seconds: float, deadline: float) -> None:
+        problem, agent, target = self.problem, self.problem.config.agent, self._target.weights.numpy()
+        env, count, size = problem.compiled_env, len(self.seeds), agent.replay.batch_size
+        used = True, agent.double, self._off_policy
+        values = BatchValues(*(np.zeros((count * own, size, problem.n_outputs), target.dtype) for own in used))
 
-        def play(members: Array, ticks: int) -> None:
-            nets = learner.compiled()
-            encoder = self._encoder._replace(phi=self._encoder.phi.copy(), spare=self._encoder.spare.copy())
-            _play(members, ticks, world, self._books, encoder, self._memory, self._batch, nets, *arrays, outputs)
+        def run(some: Array, n_steps: int) -> None:
+            online, encoder = self._online.compiled(), dense_encoder(problem.basis)  # Each thread needs its own.
+            _run_fused(some, n_steps, env, self.arrays, encoder, self._replay, self._batch, online, target, values)
 
-        step_seconds = 1e-6 + learner.engine.step_seconds(1 + 3 * size // (2 * agent.replay.every)) / count
-        return play_rounds(self, play, step_seconds, seconds)
+        step_time = 1e-6 + self._online.engine.step_seconds(1 + 3 * size // (2 * agent.replay.every)) / count
+        self.on_threads(run, members, seconds, step_time)

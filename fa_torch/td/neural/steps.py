@@ -1,156 +1,123 @@
-"""What a neural agent does between its networks' passes, compiled: act, remember, recall and aim."""
+"""What a neural agent does between its networks' passes, compiled: act, store, sample and compute TD targets."""
 
-from typing import Any, Final, NamedTuple
+from typing import NamedTuple
 
 from fa_torch.arrays import Array
 from fa_torch.compiled.jit import inlined, kernel, part
-from fa_torch.compiled.streams import below
-from fa_torch.features.maps import Basis, encode
-from fa_torch.features.vectors import add
-from fa_torch.online.exploration import epsilon_greedy, highest
+from fa_torch.features.maps import DenseEncoder, encode_dense
+from fa_torch.online.exploration import highest
 from fa_torch.online.replay import claim, draw
-from fa_torch.td.environments.dynamics import STATE, read_step
-from fa_torch.td.statistics import AGENT, FINISHED, SARSA, TRAINING, Step, state_value, tally
+from fa_torch.td.records import STATE, STOPPED, TRAINING, TDArrays, TDMember, read_transition
+from fa_torch.td.statistics import count_transition
+from fa_torch.td.td_error import choose_action, state_value, td_target
 
-# The columns of a remembered step, which its state and its next state follow.
-ACTION: Final = 0
-REWARD: Final = 1
-DISCOUNT: Final = 2  # 0 if the next state is terminal.
-NEXT_ACTION: Final = 3
-RATIO: Final = 4
-STATES: Final = 5
+# The columns of the replay buffer. OUTPUT is the network's output that a row trains, and DISCOUNT is 0 at a terminal
+# state. The state and then the next state take the columns from STATES on.
+OUTPUT, REWARD, DISCOUNT, NEXT_ACTION, RATIO, STATES = range(6)
 
 
-class Encoder(NamedTuple):
-    basis: Basis
-    phi: Array
-    spare: Array
-
-
-class Books(NamedTuple):
-    """A team's arrays."""
-
-    records: Array
-    mail: Array
-    streams: Array
-    curves: Array
-    marks: Array
-    n_actions: int
-
-
-class Memory(NamedTuple):
-    steps: Array  # (M, capacity, 5 + 2d)
+class TDReplay(NamedTuple):
+    transitions: Array  # (M, capacity, 5 + 2d)
     added: Array
     streams: Array
     start: int
     every: int
-    last: Array  # (M, d), the state in which each member took its action.
+    last_states: Array  # (M, d), in which each member took its action.
 
 
-class Batch(NamedTuple):
-    drawn: Array  # (M, B) places in the memory.
-    rows: Array  # (M, 1, B): 0 ... B - 1 for the members that update now, and -1 for the others.
+class TDBatch(NamedTuple):
+    drawn: Array  # (M, B) rows of the replay buffer.
+    rows: Array  # (M, 1, B), as engines take them: 0 ... B - 1, or -1 for a member that does not update now.
     x: Array  # (M, B, D)
     next_x: Array
-    y: Array  # (M, B, 2): the target, and the action that it is for.
+    y: Array  # (M, B, 2): the target, and the output that it is for.
     lr: Array  # (M, 1)
     epsilon: Array  # (M,)
-    copies: Array  # (M,) whether the target network is to be refreshed after this update.
+    copy_to_target: Array  # (M,) whether the target network is refreshed after this update.
+
+
+class BatchValues(NamedTuple):
+    """Each is (M, B, A), or empty if the agent has no use for it."""
+
+    target_next: Array  # The target network's values of the next states,
+    online_next: Array  # the learning network's, for double Q,
+    online: Array  # and its values of the states themselves, for importance ratios.
 
 
 @inlined
-def write_features(encoder: Encoder, x: Array, into: Array) -> None:
-    encode(encoder.phi, encoder.basis, x, encoder.spare)
-    for i in range(len(into)):
-        into[i] = 0
-    add(encoder.phi, 1.0, into)
-
-
-@kernel
-def sense(encoder: Encoder, mail: Array, inputs: Array) -> None:
-    """The networks' inputs, (M, 1, D), for each member's new state."""
-    for m in range(len(mail)):
-        write_features(encoder, mail[m][STATE:], inputs[m, 0])
-
-
-@inlined
-def _remember(me: Any, memory: Memory, m: int, x: Array, step: Step, action: int) -> None:
-    row, d = memory.steps[m, claim(memory.added, m, memory.steps.shape[1])], memory.last.shape[1]
-    row[ACTION], row[REWARD], row[NEXT_ACTION] = me.action if me.method >= SARSA else 0, step.reward, action
-    row[DISCOUNT], row[RATIO] = 0.0 if step.terminal else me.discount, step.ratio
-    for j in range(d):
-        row[STATES + j], row[STATES + d + j] = memory.last[m, j], x[j]
-
-
-@inlined
-def _recall(encoder: Encoder, memory: Memory, m: int, batch: Batch) -> None:
-    draw(memory.added, memory.streams, m, memory.steps.shape[1], batch.drawn[m])
+def _sample(encoder: DenseEncoder, replay: TDReplay, m: int, batch: TDBatch) -> None:
+    draw(replay.added, replay.streams, m, replay.transitions.shape[1], batch.drawn[m])
     for i in range(batch.drawn.shape[1]):
-        row = memory.steps[m, batch.drawn[m, i]]
-        for side in range(2):
-            into = batch.next_x[m, i] if side else batch.x[m, i]
-            write_features(encoder, row[STATES + side * memory.last.shape[1] :], into)
+        row = replay.transitions[m, batch.drawn[m, i]]
+        for is_next in range(2):  # A loop, so that the feature maps are inlined once.
+            into = batch.next_x[m, i] if is_next else batch.x[m, i]
+            encode_dense(encoder, row[STATES + is_next * replay.last_states.shape[1] :], into)
 
 
 @part
-def respond(m: int, books: Books, values: Array, encoder: Encoder, memory: Memory, batch: Batch) -> bool:
-    """Choose a member's action from its (A,) values, and remember its step. If an update is due, draw the batch."""
-    me, x, streams, step = books.records[m], books.mail[m][STATE:], books.streams[m], read_step(books.mail[m])
-    due = batch.copies[m] = False
-    controls = me.method >= SARSA
-    action = epsilon_greedy(values, me.epsilon, streams, AGENT) if controls else below(streams, AGENT, books.n_actions)
-    if me.fresh:
-        me.fresh = False
+def act(arrays: TDArrays, m: int, values: Array, encoder: DenseEncoder, replay: TDReplay, batch: TDBatch) -> bool:
+    """Choose member m's action from its (A,) values, and store its transition. If an update is due, sample a batch."""
+    member: TDMember = arrays.members[m]
+    settings, progress, d = member.settings, member.progress, arrays.n_inputs
+    transition, x = read_transition(arrays.transitions[m]), arrays.transitions[m][STATE:]
+    due = batch.copy_to_target[m] = False
+    action = choose_action(member, values, arrays.streams[m], arrays.n_actions)
+    if progress.needs_reset:
+        progress.needs_reset = False
     else:
-        if me.phase == TRAINING:
-            _remember(me, memory, m, x, step, action)
-            due = memory.added[m] >= memory.start and memory.added[m] % memory.every == 0
-            batch.copies[m] = me.target_every > 1 and memory.added[m] % me.target_every == 0
-            batch.lr[m, 0], batch.epsilon[m] = me.lr, me.epsilon
-        later = 0.0 if step.terminal else me.discount * state_value(me.method, values, action, me.epsilon)
-        tally(me, books.curves[m], books.marks[m], step, me.old_value, later)
-    me.action, me.old_value = action, values[action if controls else 0]
-    for j in range(memory.last.shape[1]):
-        memory.last[m, j] = x[j]
+        if progress.phase == TRAINING:
+            row = replay.transitions[m, claim(replay.added, m, replay.transitions.shape[1])]
+            row[OUTPUT], row[NEXT_ACTION] = progress.action if settings.controls else 0, action
+            row[REWARD], row[RATIO] = transition.reward, transition.ratio
+            row[DISCOUNT] = 0.0 if transition.terminal else settings.discount
+            for j in range(d):
+                row[STATES + j], row[STATES + d + j] = replay.last_states[m, j], x[j]
+            due = replay.added[m] >= replay.start and replay.added[m] % replay.every == 0
+            batch.copy_to_target[m] = settings.target_every > 1 and replay.added[m] % settings.target_every == 0
+            batch.lr[m, 0], batch.epsilon[m] = progress.lr, progress.epsilon
+        next_value = 0.0 if transition.terminal else state_value(settings.method, values, action, progress.epsilon)
+        count_transition(arrays, m, transition, progress.action_value, next_value)
+    progress.action, progress.action_value = action, values[action if settings.controls else 0]
+    for j in range(d):
+        replay.last_states[m, j] = x[j]
     if due:
-        _recall(encoder, memory, m, batch)
+        _sample(encoder, replay, m, batch)
     return due
 
 
 @kernel
-def respond_all(books: Books, values: Array, encoder: Encoder, memory: Memory, batch: Batch) -> tuple[bool, bool, bool]:
-    """values: (M, 1, A). Returns whether any member updates, waits to be measured, and is still running."""
-    updates = paused = running = False
+def act_all(
+    arrays: TDArrays, values: Array, encoder: DenseEncoder, replay: TDReplay, batch: TDBatch
+) -> tuple[bool, bool]:
+    """values: (M, 1, A). Returns whether any member updates, and whether any has just paused or stopped."""
+    updates = interrupted = False
     for m in range(len(values)):
-        me, batch.copies[m] = books.records[m], False
-        due = me.phase < FINISHED and respond(m, books, values[m, 0], encoder, memory, batch)
+        progress, due, batch.copy_to_target[m] = arrays.members[m].progress, False, False
+        if progress.phase != STOPPED:
+            due = act(arrays, m, values[m, 0], encoder, replay, batch)
+            updates, interrupted = updates or due, interrupted or progress.paused or progress.phase == STOPPED
         for i in range(batch.rows.shape[2]):
             batch.rows[m, 0, i] = i if due else -1
-        updates, paused, running = updates or due, paused or me.paused, running or me.phase < FINISHED
-    return updates, paused, running
+    return updates, interrupted
 
 
 @part
-def aim(m: int, method: int, steps: Array, batch: Batch, later: Array, choosing: Array, now: Array) -> None:
-    """Write a member's targets r + γ v(s'). They are plain numbers, so no gradient flows through the next state.
-
-    later: (M, B, A), the target network's values of the next states. choosing: for double Q, the learning
-    network's, and otherwise empty. now: off-policy, the learning network's values of the states themselves.
-    """
-    for i in range(later.shape[1]):
-        row = steps[m, batch.drawn[m, i]]
-        target = row[REWARD]
-        if row[DISCOUNT] > 0 and len(choosing):
-            target += row[DISCOUNT] * later[m, i, highest(choosing[m, i])[1]]
+def td_targets(m: int, method: int, transitions: Array, batch: TDBatch, values: BatchValues) -> None:
+    """Write the targets of member m's batch. The networks' loss on them is δ²."""
+    for i in range(batch.drawn.shape[1]):
+        row, next_value = transitions[m, batch.drawn[m, i]], 0.0
+        if row[DISCOUNT] > 0 and len(values.online_next):
+            next_value = values.target_next[m, i, highest(values.online_next[m, i])[1]]
         elif row[DISCOUNT] > 0:
-            target += row[DISCOUNT] * state_value(method, later[m, i], int(row[NEXT_ACTION]), batch.epsilon[m])
-        if len(now):  # The error from this target is ρδ.
-            target = now[m, i, 0] + row[RATIO] * (target - now[m, i, 0])
-        batch.y[m, i, 0], batch.y[m, i, 1] = target, row[ACTION]
+            next_value = state_value(method, values.target_next[m, i], int(row[NEXT_ACTION]), batch.epsilon[m])
+        target = td_target(row[REWARD], row[DISCOUNT], next_value)
+        if len(values.online):  # The error from this target is ρδ.
+            target = values.online[m, i, 0] + row[RATIO] * (target - values.online[m, i, 0])
+        batch.y[m, i, 0], batch.y[m, i, 1] = target, row[OUTPUT]
 
 
 @kernel
-def aim_all(method: int, steps: Array, batch: Batch, later: Array, choosing: Array, now: Array) -> None:
-    for m in range(len(later)):
+def all_td_targets(method: int, transitions: Array, batch: TDBatch, values: BatchValues) -> None:
+    for m in range(len(transitions)):
         if batch.rows[m, 0, 0] == 0:
-            aim(m, method, steps, batch, later, choosing, now)
+            td_targets(m, method, transitions, batch, values)

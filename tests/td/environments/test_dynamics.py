@@ -4,17 +4,18 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fa_torch.compiled.streams import stream_keys
-from fa_torch.td.environments.dynamics import CART_POLE, MOUNTAIN_CAR, REWARD, STATE, TERMINAL, World, post_all
-from fa_torch.td.statistics import RECORD
+from fa_torch.td.environments.dynamics import CART_POLE, MOUNTAIN_CAR, CompiledEnv, step_all
+from fa_torch.td.records import MEMBER, REWARD, STATE, TERMINAL, TDArrays
 
 COUNT = 2000
 
 
-def tick(kind, states, actions, fresh=False):
-    records, mail = np.zeros(COUNT, RECORD), np.column_stack([np.zeros((COUNT, STATE)), states])
-    records["action"], records["fresh"] = actions, fresh
-    post_all(World(kind), records, stream_keys(range(COUNT), "test")[:, None], mail, states.shape[1])
-    return mail
+def step(kind, states, actions, needs_reset=False):
+    members, rows = np.zeros(COUNT, MEMBER), np.column_stack([np.zeros((COUNT, STATE)), states])
+    members["progress"]["action"], members["progress"]["needs_reset"] = actions, needs_reset
+    streams, curves, history = stream_keys(range(COUNT), "test")[:, None], np.zeros((0, 0, 0)), np.zeros((0, 0))
+    step_all(CompiledEnv(kind), TDArrays(members, rows, streams, curves, history, states.shape[1], 3))
+    return rows
 
 
 @pytest.mark.parametrize(
@@ -27,21 +28,21 @@ def tick(kind, states, actions, fresh=False):
 def test_transitions_match_gymnasium(kind, name, low, high):
     env, rng = gymnasium.make(name).unwrapped, np.random.default_rng(0)
     states, actions = rng.uniform(low, high, (COUNT, len(low))), rng.integers(env.action_space.n, size=COUNT)
-    mail, expected = tick(kind, states, actions), []
+    rows, expected = step(kind, states, actions), []
     for state, action in zip(states, actions, strict=True):
         env.reset()
         env.state = state.copy()
         _, reward, terminated, _, _ = env.step(int(action))
         expected.append([reward, terminated, *env.state])
-    assert 20 < mail[:, TERMINAL].sum() < COUNT / 2
-    assert_allclose(mail[:, [REWARD, TERMINAL, *range(STATE, mail.shape[1])]], expected, atol=1e-12)
+    assert 20 < rows[:, TERMINAL].sum() < COUNT / 2
+    assert_allclose(rows[:, [REWARD, TERMINAL, *range(STATE, rows.shape[1])]], expected, atol=1e-12)
 
 
 @pytest.mark.parametrize(
     ("kind", "low", "high"), [(MOUNTAIN_CAR, [-0.6, 0], [-0.4, 0]), (CART_POLE, [-0.05] * 4, [0.05] * 4)]
 )
 def test_episodes_start_where_gymnasiums_do(kind, low, high):
-    starts = tick(kind, np.ones((COUNT, len(low))), 0, fresh=True)[:, STATE:]
+    starts = step(kind, np.ones((COUNT, len(low))), 0, needs_reset=True)[:, STATE:]
     assert_allclose([starts.min(axis=0), starts.max(axis=0)], [low, high], atol=1e-3)
 
 
