@@ -141,7 +141,7 @@ def step_or_reset(env: CompiledEnv, arrays: TDArrays, m: int) -> TDTransition:
     return TDTransition(reward, state == 0, False, ratio)
 
 
-@part
+@inlined
 def step_and_store(env: CompiledEnv, arrays: TDArrays, m: int) -> None:
     row = arrays.transitions[m]
     row[REWARD], row[TERMINAL], row[TRUNCATED], row[RATIO] = step_or_reset(env, arrays, m)

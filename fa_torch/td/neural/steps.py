@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import inlined, kernel, part
+from fa_torch.compiled.jit import inlined, kernel
 from fa_torch.features.maps import DenseEncoder, encode_dense
 from fa_torch.online.exploration import highest
 from fa_torch.online.replay import claim, draw
@@ -54,7 +54,7 @@ def _sample(encoder: DenseEncoder, replay: TDReplay, m: int, batch: TDBatch) -> 
             encode_dense(encoder, row[STATES + is_next * replay.last_states.shape[1] :], into)
 
 
-@part
+@inlined
 def act(arrays: TDArrays, m: int, values: Array, encoder: DenseEncoder, replay: TDReplay, batch: TDBatch) -> bool:
     """Choose member m's action from its (A,) values, and store its transition. If an update is due, sample a batch."""
     member: TDMember = arrays.members[m]
@@ -101,7 +101,7 @@ def act_all(
     return updates, interrupted
 
 
-@part
+@inlined
 def td_targets(m: int, method: int, transitions: Array, batch: TDBatch, values: BatchValues) -> None:
     """Write the targets of member m's batch. The networks' loss on them is δ²."""
     for i in range(batch.drawn.shape[1]):
