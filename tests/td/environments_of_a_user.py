@@ -147,7 +147,7 @@ class Dial(Treadmill):
         return self.reading, float(action == (self.reading[0] >= (self.low + self.high) / 2)), True, False, {}
 
 
-class CurveWriter(Treadmill):
+class Grid(Treadmill):
     observation_space = spaces.Dict(cells=spaces.Box(0, 1, (2, 3)), turn=spaces.Box(0, 1, (2,)))
 
     def __init__(self, key="turn"):

@@ -7,7 +7,7 @@ CELLS, TURN = np.ones((2, 3)), np.zeros(2)
 
 
 def test_a_loaded_agent_refuses_an_observation_with_another_layout(train, own):
-    agent = fa_torch.load(train(env={"factory": own("CurveWriter")}, agent={"lr": 1 / 7}, episodes=1))
+    agent = fa_torch.load(train(env={"factory": own("Grid")}, agent={"lr": 1 / 7}, episodes=1))
     right = {"turn": TURN, "cells": CELLS}
     assert agent.value(right) == agent.value([right])[0] == agent.value([1] * 6 + [0] * 2) == pytest.approx(1)
     for state, message in [
@@ -23,8 +23,8 @@ def test_a_loaded_agent_refuses_an_observation_with_another_layout(train, own):
 
 
 def test_an_environment_whose_keys_differ_from_its_space_is_refused(train, own):
-    with pytest.raises(ValueError, match=r"CurveWriter returned a wrong observation.*\['cells', 'about'\]"):
-        train(env={"factory": own("CurveWriter"), "kwargs": {"key": "about"}})
+    with pytest.raises(ValueError, match=r"Grid returned a wrong observation.*\['cells', 'about'\]"):
+        train(env={"factory": own("Grid"), "kwargs": {"key": "about"}})
 
 
 def test_a_built_in_environments_state_is_read_by_name(train):
