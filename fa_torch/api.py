@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from fa_torch.config.study import Source, Study, read_study
 from fa_torch.errors import UserError
-from fa_torch.study.watcher import Watcher
+from fa_torch.study.progress import ProgressListener
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,7 +52,7 @@ def train(
     *,
     overrides: Sequence[str] = (),
     data: "pd.DataFrame | None" = None,
-    watcher: Watcher | None = None,
+    listener: ProgressListener | None = None,
     trust: bool = False,
 ) -> "Run":
     """Train the study that a YAML file or a dict describes, or resume it if `out` holds part of it.
@@ -68,7 +68,9 @@ def train(
     study = _read_trusted(config, overrides, trust)
     from fa_torch.study.runner import run
 
-    return run(make_task(study, data), None if out is None else Path(out).expanduser(), watcher or Watcher(), started)
+    return run(
+        make_task(study, data), None if out is None else Path(out).expanduser(), listener or ProgressListener(), started
+    )
 
 
 def submit(

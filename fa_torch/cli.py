@@ -47,7 +47,7 @@ def train(
 
     try:
         with closing(Terminal(_beside_python("tensorboard"))) as terminal:
-            run = api.train(config, out, overrides=overrides or (), watcher=terminal, trust=trust)
+            run = api.train(config, out, overrides=overrides or (), listener=terminal, trust=trust)
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         raise typer.Exit(128 + stop.number) from None

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fa_torch.report.elements import Page
-from fa_torch.study.watcher import Watcher
+from fa_torch.study.progress import ProgressListener
 
 _SHOWN_ROWS = 20
 
@@ -22,7 +22,7 @@ def _console(stderr: bool = False) -> Console:
     return console
 
 
-class Terminal(Watcher):
+class Terminal(ProgressListener):
     """Prints notes, and draws a progress bar."""
 
     def __init__(self, tensorboard: str) -> None:

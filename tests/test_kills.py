@@ -26,7 +26,7 @@ from pathlib import Path
 import fa_torch, fa_torch.bandits.entry, fa_torch.study.runner, fa_torch.supervised.gradient, fa_torch.td.entry
 import numba, scipy.linalg, scipy.special, sklearn.datasets
 from numba.core.registry import cpu_target
-from fa_torch.study.watcher import Watcher
+from fa_torch.study.progress import ProgressListener
 cpu_target.target_context.refresh()
 
 def attempt(folder, kill_after=None):
@@ -34,11 +34,11 @@ def attempt(folder, kill_after=None):
     started, starting = os.pipe()
     if not (child := os.fork()):
         os.setpgid(0, 0)
-        watcher = Watcher()
-        watcher.begin = lambda stage, total: os.write(starting, b".")
+        listener = ProgressListener()
+        listener.begin = lambda stage, total: os.write(starting, b".")
         try:
             overrides = [*sys.argv[2:], "report=false", "checkpoint_seconds=0"]
-            fa_torch.train(sys.argv[1], folder, overrides=overrides, watcher=watcher)
+            fa_torch.train(sys.argv[1], folder, overrides=overrides, listener=listener)
         except BaseException:
             traceback.print_exc()
             os._exit(1)

@@ -10,7 +10,7 @@ from fa_torch.bandits.agent import Agent
 from fa_torch.bandits.environments import Environment
 from fa_torch.compiled.jit import kernel
 from fa_torch.compiled.threads import spread
-from fa_torch.study.task import Curve
+from fa_torch.study.results import Curve
 
 _POINTS = 200
 _SLICE_SECONDS = 0.25

@@ -15,12 +15,14 @@ from fa_torch.config import keys
 from fa_torch.config.bandit import BanditConfig
 from fa_torch.config.study import Study
 from fa_torch.devices import choose_device, require_memory
-from fa_torch.report.elements import Exhibit, number
+from fa_torch.report.elements import Element, number
 from fa_torch.study import curves
 from fa_torch.study.intervals import estimates
+from fa_torch.study.member import Member
 from fa_torch.study.overview import learning_curves
-from fa_torch.study.results import rank
-from fa_torch.study.task import Conclusion, Findings, Finished, Member, Scores, Stack, Task
+from fa_torch.study.ranking import rank
+from fa_torch.study.results import Scores, StackResult
+from fa_torch.study.task import Conclusion, Stack, StudyResults, Task
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -85,34 +87,34 @@ class BanditTask(Task[BanditConfig]):
         saved = [m for m, member in enumerate(own) if member.seed == self.config.seed]
         return Simulation(agent, self._environments[setting], self._costs[setting][1], saved)
 
-    def score(self, finished: list[Finished]) -> Scores:
+    def score(self, finished: list[StackResult]) -> Scores:
         metrics = {name: self.collect(finished, name) for name in self.config.metrics()}
         return self.over_seeds(metrics, self.collect(finished, "diverged") > 0)
 
-    def remedy(self) -> str:
+    def remedy(self, finished: list[StackResult]) -> str:
         return "Lower agent.lr."
 
-    def conclude(self, findings: Findings) -> Conclusion:
-        best, config = findings.best, self.settings[findings.best].config
-        place = int(self.places()[best][0])
-        [stack] = [stack for stack in findings.finished if place in stack.members]
+    def conclude(self, results: StudyResults) -> Conclusion:
+        best, config = results.best, self.settings[results.best].config
+        place = int(self.members_by_setting()[best][0])
+        [stack] = [stack for stack in results.stacks if place in stack.members]
         idle = keys.idle_keys(config, config.unused())
         agent = {name: v for name, v in keys.values(config.agent, "agent.").items() if name not in idle}
         state = unnest(f"agent{stack.members.index(place)}", stack.outcome)
         found = self._environments[best]
-        SavedAgent(agent, found.inputs, found.arms, config.rounds, state).write(findings.folder)
-        curves.write_parquet(self, findings.finished, findings.folder / "curves.parquet")
+        SavedAgent(agent, found.inputs, found.arms, config.rounds, state).write(results.folder)
+        curves.write_parquet(self, results.stacks, results.folder / "curves.parquet")
         # A logarithmic axis hides whether regret levels off, so such a plot is repeated with a linear one.
-        plots = learning_curves(self, curves.by_setting(self, findings.finished), rank(self, findings.scores))
+        plots = learning_curves(self, curves.by_setting(self, results.stacks), rank(self, results.scores))
         changes = {"name": "regret", "title": "Regret on a linear axis", "log_y": False}
-        linear: list[Exhibit] = [
+        linear: list[Element] = [
             plot.model_copy(update=changes) for plot in plots if plot.y_label == "regret" and plot.log_y
         ]
-        return Conclusion(self._headline(findings), ["regret", "reward"], exhibits=linear)
+        return Conclusion(self._headline(results), ["regret", "reward"], elements=linear)
 
-    def _headline(self, findings: Findings) -> list[str]:
-        best, scores = self.settings[findings.best], findings.scores
-        regret, reward = (scores.settings[findings.best][name] for name in ("regret", "reward"))
+    def _headline(self, results: StudyResults) -> list[str]:
+        best, scores = self.settings[results.best], results.scores
+        regret, reward = (scores.settings[results.best][name] for name in ("regret", "reward"))
         interval = f" (95% interval {number(regret.low)} to {number(regret.high)})" if self.config.seeds > 1 else ""
         name = f"The best setting, {best.label}," if best.swept else f"The {best.config.agent.name} agent"
         lines = [
@@ -120,9 +122,9 @@ class BanditTask(Task[BanditConfig]):
             f"and a mean reward of {number(reward.value)}."
         ]
         if len(self.settings) > 1 and self.config.seeds > 1:
-            second, places, select = rank(self, scores)[1], self.places(), self.study.select
+            second, places, select = rank(self, scores)[1], self.members_by_setting(), self.study.select
             values = scores.members[select]
-            [gap] = estimates((values[places[second]] - values[places[findings.best]])[None])
+            [gap] = estimates((values[places[second]] - values[places[results.best]])[None])
             if np.isfinite(gap.low):
                 verdict = "so the two are level" if gap.low <= 0 <= gap.high else "so the difference is clear"
                 lines.append(

@@ -43,13 +43,13 @@ class Surface(_Plain):
     style: Literal["heat", "contour"] = "heat"
 
 
-class _Exhibit(_Plain):
+class _Element(_Plain):
     name: str  # Of its file in figures/. Never a user's text.
     title: str
     caption: str = ""
 
 
-class Plot(_Exhibit):
+class Plot(_Element):
     kind: Literal["plot"] = "plot"
     x_label: str
     y_label: str
@@ -60,20 +60,20 @@ class Plot(_Exhibit):
     y_limits: tuple[float, float] | None = None
 
 
-class Bars(_Exhibit):
+class Bars(_Element):
     kind: Literal["bars"] = "bars"
     x_label: str
     labels: list[str]
     values: Numbers
 
 
-class Sheet(_Exhibit):
+class TextTable(_Element):
     kind: Literal["sheet"] = "sheet"
     header: list[str]
     rows: list[list[str]]
 
 
-Exhibit = Annotated[Plot | Bars | Sheet, Field(discriminator="kind")]
+Element = Annotated[Plot | Bars | TextTable, Field(discriminator="kind")]
 
 
 class Page(_Plain):
@@ -83,8 +83,8 @@ class Page(_Plain):
     title: str
     headline: list[str]  # The answer, in sentences.
     notes: list[str]
-    ranking: Sheet
-    exhibits: list[Exhibit]
+    ranking: TextTable
+    exhibits: list[Element]
     config: str
 
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fa_torch.report.elements import Page, Sheet
+from fa_torch.report.elements import Page, TextTable
 from fa_torch.report.plots import draw
 from fa_torch.storage.files import replacing, write_text
 
 
 def write_page(page: Page, path: Path) -> dict[str, bytes]:
-    pictures = {exhibit.name: draw(exhibit) for exhibit in page.exhibits if not isinstance(exhibit, Sheet)}
+    pictures = {element.name: draw(element) for element in page.exhibits if not isinstance(element, TextTable)}
     pages = Environment(loader=PackageLoader("fa_torch.report", ""), autoescape=True, undefined=StrictUndefined)
     encoded = {name: b64encode(png).decode() for name, png in pictures.items()}
     write_text(path, pages.get_template("page.html").render(page=page, pictures=encoded))

@@ -1,4 +1,4 @@
-"""Draw an exhibit as a PNG."""
+"""Draw an element as a PNG."""
 
 import warnings
 from io import BytesIO
@@ -97,19 +97,19 @@ def _plot(axes: Axes, plot: Plot) -> None:
             axes.figure.figure.set_figheight(4 + 0.16 * -(-len(labelled) // below["ncols"]))
 
 
-def draw(exhibit: Plot | Bars) -> bytes:
+def draw(element: Plot | Bars) -> bytes:
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Data has no positive|Attempting to set")
         figure = Figure(figsize=(6, 3.8), layout="tight")
         axes = figure.subplots()
-        if isinstance(exhibit, Plot):
-            _plot(axes, exhibit)
+        if isinstance(element, Plot):
+            _plot(axes, element)
         else:
-            places = range(len(exhibit.labels))
-            axes.barh(places, _drawable(exhibit.values))
-            axes.set_yticks(places, [_brief(label, 36) for label in exhibit.labels])
-            axes.set(xlabel=exhibit.x_label)
+            places = range(len(element.labels))
+            axes.barh(places, _drawable(element.values))
+            axes.set_yticks(places, [_brief(label, 36) for label in element.labels])
+            axes.set(xlabel=element.x_label)
             axes.invert_yaxis()
-        axes.set_title(_brief(exhibit.title, 70), loc="left", fontweight="bold")
+        axes.set_title(_brief(element.title, 70), loc="left", fontweight="bold")
         figure.savefig(picture := BytesIO(), format="png", dpi=130)
     return picture.getvalue()

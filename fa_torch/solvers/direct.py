@@ -10,7 +10,7 @@ from fa_torch.data.dataset import number_columns
 from fa_torch.data.magnitudes import require_magnitudes
 from fa_torch.devices import choose_device
 from fa_torch.errors import UserError
-from fa_torch.solvers import roots
+from fa_torch.solvers import qr_reduction
 from fa_torch.solvers.chunks import Chunks
 from fa_torch.solvers.fits import FAILURES, fit_classes, fit_regression
 
@@ -33,9 +33,11 @@ def fit_layer(layer: nn.Linear, x: Array, y: Array, classify: bool, fit: FitConf
         return torch.from_numpy(chunk).to(device)
 
     chunks = Chunks.of(n_rows, 1 + n_in + y.shape[1], make, device, layer.out_features)
-    root = roots.root(chunks, penalised=classify or bool(l1[0] or l2[0]))
+    reduced = qr_reduction.reduce_rows(chunks, penalised=classify or bool(l1[0] or l2[0]))
     scaled = torch.zeros(n_in, dtype=torch.bool, device=device)
-    system = roots.standardise(root, n_rows, y.shape[1], intercept, scaled, torch.from_numpy(shift).to(root))
+    system = qr_reduction.standardise(
+        reduced, n_rows, y.shape[1], intercept, scaled, torch.from_numpy(shift).to(reduced)
+    )
     if classify:
         labels = torch.tensor(y[:, 0], device=device).long()
         n_out, y_shift = layer.out_features, np.zeros(1)

@@ -11,8 +11,8 @@ from fa_torch.arrays import Array
 from fa_torch.compiled.threads import each, one_core
 from fa_torch.solvers.chunks import Chunks, is_small, product
 from fa_torch.solvers.logistic import SEPARABLE, SOLVED, STALLED, Logistic
+from fa_torch.solvers.qr_reduction import System
 from fa_torch.solvers.ridge import Spectrum
-from fa_torch.solvers.roots import System
 
 _ABSENT_LOGIT = -30.0  # Of a class that the training rows lack, whose best intercept is minus infinity.
 FAILURES = {
@@ -59,7 +59,7 @@ def _spectra(system: System, l2: Array) -> Iterator[tuple[Spectrum, Array]]:
 def _design(system: System, chunks: Chunks, spectrum: Spectrum | None) -> Chunks:
     """The training rows in the system's coordinates, or else in the spectrum's, after a column of ones."""
     first = int(system.ones is not None)
-    if spectrum and len(system.z) == system.n_rows:  # The root is the rows themselves.
+    if spectrum and len(system.z) == system.n_rows:  # The rows were not reduced.
         turned = torch.nn.functional.pad(spectrum.u * spectrum.s * system.n_rows**0.5, (first, 0), value=1.0)
         return Chunks.of(len(turned), turned.shape[1], turned.__getitem__, turned.device)
     basis = spectrum.v if spectrum else None
@@ -72,7 +72,7 @@ def _design(system: System, chunks: Chunks, spectrum: Spectrum | None) -> Chunks
 
 
 def fit_classes(system: System, chunks: Chunks, labels: Tensor, n_out: int, l1: Array, l2: Array) -> Fits:
-    """chunks: the rows of which the system is the root. labels: (N,) classes, of which two may share one output."""
+    """chunks: the rows that the system reduces. labels: (N,) classes, of which two may share one output."""
     intercept = system.ones is not None
     w, bias = system.z.new_zeros(len(l1), system.z.shape[1], n_out), system.z.new_zeros(len(l1), n_out)
     status, rank = np.full(len(l1), SOLVED), np.full(len(l1), np.nan)

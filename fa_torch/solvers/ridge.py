@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fa_torch.solvers.chunks import Chunks, R, eigh, product
-from fa_torch.solvers.roots import System
+from fa_torch.solvers.qr_reduction import System
 
 _KERNEL_CONDITION = 1e5
 
@@ -69,7 +69,7 @@ class Spectrum:
         return self.v @ scores if "v" in self.__dict__ else product(self.system.z.T, product(self.u / self.s, scores))
 
     def left_out(self, penalty: Tensor, chunks: Chunks, use: Callable[[Tensor, Tensor], R]) -> Iterator[R]:
-        """Leave-one-out without refitting. chunks: the rows of which the system is the root.
+        """Leave-one-out without refitting. chunks: the rows that the system reduces.
 
         For each chunk, `use` gets the residual of each row under the fit to all the others, (P, K, n),
         and over the chunk's rows the sum of those fits' squared errors on their own N - 1 rows, (P, K).

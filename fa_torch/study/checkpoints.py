@@ -6,7 +6,8 @@ from typing import Any
 
 from fa_torch.arrays import State, nest, unnest
 from fa_torch.storage.files import check_format, interpreting, read_arrays, write_arrays, write_text
-from fa_torch.study.task import Curve, Finished, Stack
+from fa_torch.study.results import Curve, StackResult
+from fa_torch.study.task import Stack
 
 FORMAT = 2  # The stacks that laid out their state otherwise in format 1 migrate it as they restore it.
 _REMEDY = "Delete that file and train again: only the members that it held start anew."
@@ -43,7 +44,7 @@ class Checkpoints:
             with interpreting(path, _REMEDY):
                 stack.restore(self._read(path)[0])
 
-    def save_finished(self, name: str, stack: Finished) -> None:
+    def save_finished(self, name: str, stack: StackResult) -> None:
         arrays = nest("outcome", stack.outcome)
         for tag, curve in stack.curves.items():
             arrays |= {f"steps/{tag}": curve.steps, f"values/{tag}": curve.values}
@@ -51,14 +52,14 @@ class Checkpoints:
         write_arrays(self._path(name, "done"), arrays, header | {"engine": stack.engine})
         self._path(name, "state").unlink(missing_ok=True)
 
-    def finished(self, name: str) -> Finished | None:
+    def finished(self, name: str) -> StackResult | None:
         if not (path := self._path(name, "done")).is_file():
             return None
         arrays, header = self._read(path)
         with interpreting(path, _REMEDY):
             curves = {tag: Curve(arrays[f"steps/{tag}"], arrays[f"values/{tag}"]) for tag in header["tags"]}
             engine = header["engine"] if header["format"] > 1 else "unrecorded"
-            return Finished(header["members"], unnest("outcome", arrays), curves, header["device"], engine)
+            return StackResult(header["members"], unnest("outcome", arrays), curves, header["device"], engine)
 
     def split(self, name: str) -> None:
         """Record that a stack did not fit in memory, and goes on as two halves."""

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fa_torch.config import text
-from fa_torch.report.elements import Exhibit, Page, Plot, Sheet, number, read_page
+from fa_torch.report.elements import Element, Page, Plot, TextTable, number, read_page
 from fa_torch.report.html import write_page
 from fa_torch.study.folder import Run, read_record
 from fa_torch.study.outputs import COMPARISON_TITLE, check_comparison_path
 
 
-def _winners_curves(runs: Sequence[Run], pages: Sequence[Page]) -> list[Exhibit]:
+def _winners_curves(runs: Sequence[Run], pages: Sequence[Page]) -> list[Element]:
     plots: dict[str, Plot] = {}
     for run, page in zip(runs, pages, strict=True):
         for plot in page.exhibits:
@@ -45,12 +45,14 @@ def compare(runs: Sequence[Run], path: Path) -> Page:
     headline = [f"{name}: {page.headline[0]}" for name, page in zip(names, pages, strict=True)]
     if len({record["data"] for record in records}) > 1:
         headline.append("These runs read different data, so their scores may not be comparable.")
-    differing = Sheet(name="differences", title="Where the configs differ", header=["key", *names], rows=differences)
+    differing = TextTable(
+        name="differences", title="Where the configs differ", header=["key", *names], rows=differences
+    )
     page = Page(
         title=COMPARISON_TITLE,
         headline=headline,
         notes=[],
-        ranking=Sheet(name="ranking", title="Each run's best setting", header=["", *names], rows=rows),
+        ranking=TextTable(name="ranking", title="Each run's best setting", header=["", *names], rows=rows),
         exhibits=[*([differing] if differences else []), *_winners_curves(runs, pages)],
         config="",
     )

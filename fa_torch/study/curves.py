@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from fa_torch.storage.files import replacing
-from fa_torch.study.task import Curve, Finished, Member, Task
+from fa_torch.study.member import Member
+from fa_torch.study.results import Curve, StackResult
+from fa_torch.study.task import Task
 
 Curves = dict[str, Curve]
 
@@ -34,7 +36,7 @@ def join(pieces: Sequence[Curves]) -> Curves:
     return joined
 
 
-def by_setting(task: Task[Any], finished: Iterable[Finished]) -> Mapping[int, Curves]:
+def by_setting(task: Task[Any], finished: Iterable[StackResult]) -> Mapping[int, Curves]:
     pieces = defaultdict(list)
     for stack in finished:
         for setting, curves in split(task.members, stack.members, stack.curves).items():
@@ -42,7 +44,7 @@ def by_setting(task: Task[Any], finished: Iterable[Finished]) -> Mapping[int, Cu
     return {setting: join(parts) for setting, parts in pieces.items()}
 
 
-def write_parquet(task: Task[Any], finished: Iterable[Finished], path: Path) -> None:
+def write_parquet(task: Task[Any], finished: Iterable[StackResult], path: Path) -> None:
     """Every member's curves, as rows of setting (its row in results.csv), seed, tag, step and value."""
     import pyarrow as pa
     from pyarrow import parquet

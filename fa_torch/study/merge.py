@@ -14,12 +14,13 @@ from fa_torch.errors import UserError
 from fa_torch.report.elements import Page
 from fa_torch.storage.files import write_json, write_text
 from fa_torch.study import curves as regroup
-from fa_torch.study import overview, results
+from fa_torch.study import overview, ranking
 from fa_torch.study.checkpoints import Checkpoints
 from fa_torch.study.curve_writer import CurveWriter
-from fa_torch.study.driver import Driver
 from fa_torch.study.folder import FORMAT
-from fa_torch.study.task import Findings, Finished, Task
+from fa_torch.study.results import StackResult
+from fa_torch.study.scheduler import StackScheduler
+from fa_torch.study.task import StudyResults, Task
 
 
 class NoResult(UserError):
@@ -27,22 +28,27 @@ class NoResult(UserError):
 
 
 def merge(
-    task: Task[Any], folder: Path, finished: list[Finished], driver: Driver, curve_writer: CurveWriter, started: float
+    task: Task[Any],
+    folder: Path,
+    finished: list[StackResult],
+    scheduler: StackScheduler,
+    curve_writer: CurveWriter,
+    started: float,
 ) -> None:
     scores = task.score(finished)
-    if scores.diverged.all() and (remedy := task.remedy()):
+    if scores.diverged.all() and (remedy := task.remedy(finished)):
         raise NoResult(f"Every member diverged. {remedy}")
-    order = results.rank(task, scores)
-    if len(order) > 1 and not scores.diverged.all() and not results.has_score(task, scores, order[0]):
+    order = ranking.rank(task, scores)
+    if len(order) > 1 and not scores.diverged.all() and not ranking.has_score(task, scores, order[0]):
         raise NoResult(
             f"select: {task.study.select} is undefined for every setting on these rows. Select by another metric."
         )
-    conclusion = task.conclude(Findings(order[0], scores, finished, folder, driver.further))
-    results.write_tables(task, scores, order, conclusion.metrics, folder)
+    conclusion = task.conclude(StudyResults(order[0], scores, finished, folder, scheduler.train_extra))
+    ranking.write_tables(task, scores, order, conclusion.metrics, folder)
 
     curves = regroup.by_setting(task, finished)
-    ranking = results.ranking(task, scores, order, conclusion.shown)
-    logged = [name for name in ranking.header if name in task.config.metrics()]
+    table = ranking.ranked_table(task, scores, order, conclusion.shown)
+    logged = [name for name in table.header if name in task.config.metrics()]
     curve_writer.finish(
         curves, [{name: found[name].value for name in logged if name in found} for found in scores.settings]
     )
@@ -53,8 +59,8 @@ def merge(
         title=task.study.name,
         headline=conclusion.headline,
         notes=task.notes,
-        ranking=ranking,
-        exhibits=[*general, *conclusion.exhibits],
+        ranking=table,
+        exhibits=[*general, *conclusion.elements],
         config=text.dump(task.study.resolved),
     )
     write_text(folder / "report.json", page.model_dump_json())
@@ -79,7 +85,7 @@ def merge(
         "diverged": count,
         **conclusion.summary,
         "device": ", ".join(sorted({device.partition(" ")[0] for device in trained_on})),
-        "devices": {"training": ", ".join(trained_on), **driver.devices},
+        "devices": {"training": ", ".join(trained_on), **scheduler.devices},
         "engine": ", ".join(sorted({stack.engine for stack in finished})),
         "threads": torch.get_num_threads(),
         "seconds": round(time.monotonic() - started, 3),

@@ -10,8 +10,9 @@ import numpy as np
 from fa_torch.report.elements import Plot, Series
 from fa_torch.study.curves import Curves
 from fa_torch.study.intervals import mean_and_margin
-from fa_torch.study.results import swept_keys
-from fa_torch.study.task import Scores, Task
+from fa_torch.study.ranking import swept_keys
+from fa_torch.study.results import Scores
+from fa_torch.study.task import Task
 
 _MOST_LINES = 8
 

@@ -10,11 +10,11 @@ from fa_torch.study import folder as folders
 from fa_torch.study.checkpoints import Checkpoints, Plan, named
 from fa_torch.study.cluster.ranks import Ranks, join
 from fa_torch.study.curve_writer import CurveWriter
-from fa_torch.study.driver import Driver
 from fa_torch.study.folder import Run
 from fa_torch.study.merge import NoResult, merge
+from fa_torch.study.progress import ProgressListener
+from fa_torch.study.scheduler import StackScheduler
 from fa_torch.study.task import Task
-from fa_torch.study.watcher import Watcher
 
 
 def prepare(task: Task[Any], folder: Path, workers: int) -> Plan | None:
@@ -34,69 +34,71 @@ def unfinished(folder: Path, plan: Plan) -> list[str]:
     return [name for name in plan if checkpoints.progress(name) < 1]
 
 
-def train_share(task: Task[Any], folder: Path, share: Plan, worker: int, watcher: Watcher, team: Ranks) -> None:
+def train_share(
+    task: Task[Any], folder: Path, share: Plan, worker: int, listener: ProgressListener, ranks: Ranks
+) -> None:
     """Finish some of the stacks, and leave their outcomes in the folder for whoever merges."""
     curve_writer = CurveWriter(folder, task, (place for members in share.values() for place in members), worker)
-    driver = Driver(task, folder, curve_writer, watcher, team)
-    driver.train(share)
-    driver.save()
+    scheduler = StackScheduler(task, folder, curve_writer, listener, ranks)
+    scheduler.train(share)
+    scheduler.save()
 
 
-def train_and_merge(task: Task[Any], folder: Path, plan: Plan, watcher: Watcher, started: float) -> None:
+def train_and_merge(task: Task[Any], folder: Path, plan: Plan, listener: ProgressListener, started: float) -> None:
     """Finish whatever is left of the plan, and write the results."""
     curve_writer = CurveWriter(folder, task, range(len(task.members)))
-    driver = Driver(task, folder, curve_writer, watcher, Ranks())
+    scheduler = StackScheduler(task, folder, curve_writer, listener, Ranks())
     try:
-        merge(task, folder, driver.train(plan), driver, curve_writer, started)
+        merge(task, folder, scheduler.train(plan), scheduler, curve_writer, started)
     except UserError as error:
         if isinstance(error, NoResult) or not Checkpoints(folder).exist():
             folders.clear(folder)
         raise
     except KeyboardInterrupt:
-        driver.save()
+        scheduler.save()
         raise
 
 
-def _shares_batches(task: Task[Any], ranks: Ranks) -> bool:
-    if ranks.size > 1 and task.config.parallel == "data" and not task.shares_batches:
+def _is_data_parallel(task: Task[Any], ranks: Ranks) -> bool:
+    if ranks.size > 1 and task.config.parallel == "data" and not task.supports_data_parallel:
         raise UserError("parallel: data needs supervised gradient training, without buffers. Set parallel: members.")
     wanted = task.config.parallel == "data" or (task.config.parallel == "auto" and len(task.members) == 1)
-    return ranks.size > 1 and wanted and task.shares_batches
+    return ranks.size > 1 and wanted and task.supports_data_parallel
 
 
-def run(task: Task[Any], out: Path | None, watcher: Watcher, started: float) -> Run:
+def run(task: Task[Any], out: Path | None, listener: ProgressListener, started: float) -> Run:
     choose_device(task.config.device)
     ranks = join(task.config.device)
-    watcher = watcher if ranks.leads else Watcher()
-    together = _shares_batches(task, ranks)
-    folder = ranks.from_leader(lambda: out or folders.default_folder(task))
+    listener = listener if ranks.is_main else ProgressListener()
+    data_parallel = _is_data_parallel(task, ranks)
+    folder = ranks.from_main(lambda: out or folders.default_folder(task))
     task = folders.as_started(folder, task)
-    task.together = together
+    task.data_parallel = data_parallel
     with ExitStack() as held:
 
         def open_folder() -> tuple[Plan | None, list[str]]:
             if folders.is_finished(folder):  # It may be read-only by now.
                 return prepare(task, folder, 1), []
             held.enter_context(folders.locked(folder))
-            plan = prepare(task, folder, 1 if task.together else ranks.size)
+            plan = prepare(task, folder, 1 if task.data_parallel else ranks.size)
             return plan, unfinished(folder, plan or {})
 
-        plan, todo = ranks.from_leader(open_folder)
+        plan, todo = ranks.from_main(open_folder)
         if plan is None:
-            watcher.note(f"{folder} already holds this study, finished.")
+            listener.note(f"{folder} already holds this study, finished.")
             return Run(folder)
         for note in task.notes:
-            watcher.note(note)
+            listener.note(note)
         verb = "Resuming" if Checkpoints(folder).exist() else "Training"
-        watcher.note(f"{verb} {task.describe()} in {folder}")
+        listener.note(f"{verb} {task.describe()} in {folder}")
         if ranks.size > 1:
-            watcher.note(f"{ranks.size} ranks share {'each minibatch' if task.together else 'out the members'}.")
-        watcher.opened(folder)
+            listener.note(f"{ranks.size} ranks share {'each minibatch' if task.data_parallel else 'out the members'}.")
+        listener.opened(folder)
         if ranks.size > 1:
-            share = todo if task.together else todo[ranks.rank :: ranks.size]
-            team = ranks if task.together else Ranks()
-            train_share(task, folder, {name: plan[name] for name in share}, ranks.rank, watcher, team)
-            ranks.highest(0)
-            task.together = False  # What is left is the leader's alone.
-        ranks.from_leader(lambda: train_and_merge(task, folder, plan, watcher, started))
+            share = todo if task.data_parallel else todo[ranks.rank :: ranks.size]
+            peers = ranks if task.data_parallel else Ranks()
+            train_share(task, folder, {name: plan[name] for name in share}, ranks.rank, listener, peers)
+            ranks.barrier()
+            task.data_parallel = False  # What is left is rank 0's alone.
+        ranks.from_main(lambda: train_and_merge(task, folder, plan, listener, started))
     return Run(folder)

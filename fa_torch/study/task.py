@@ -4,27 +4,19 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol
+from typing import Any, Generic, Protocol
 
 import numpy as np
 import torch
 
 from fa_torch.arrays import Array, State
 from fa_torch.config.study import C, Setting, Study
-from fa_torch.report.elements import Exhibit
-from fa_torch.study.intervals import Estimate, estimates
-
-
-class Member(NamedTuple):
-    setting: int  # A place in the task's settings.
-    seed: int
-    fold: int | None = None
-
-
-class Curve(NamedTuple):
-    steps: Array  # (T,) whole numbers, the same for all members of a setting. A few hundred at most.
-    values: Array  # (M, T), NaN where a member has no value.
+from fa_torch.report.elements import Element
+from fa_torch.study.intervals import estimates
+from fa_torch.study.member import Member, member_ids
+from fa_torch.study.results import Curve, Scores, StackResult
 
 
 class Stack(Protocol):
@@ -58,31 +50,15 @@ class Stack(Protocol):
 
 
 @dataclass(frozen=True)
-class Finished:
-    members: list[int]  # Places in the task's members, in the stack's order.
-    outcome: State
-    curves: dict[str, Curve]
-    device: str
-    engine: str
+class StudyResults:
+    """A trained and scored study, from which its task draws the conclusion."""
 
-
-@dataclass(frozen=True)
-class Scores:
-    members: dict[str, Array]  # By metric, a value for each of the task's members.
-    diverged: Array  # A flag for each of them.
-    settings: list[dict[str, Estimate]]  # For each setting, by metric.
-
-
-@dataclass(frozen=True)
-class Findings:
-    """What a task concludes from."""
-
-    best: int
+    best: int  # An index into the task's settings.
     scores: Scores
-    finished: list[Finished]
+    stacks: list[StackResult]
     folder: Path  # The task writes model/ and any tables of its own here.
-    # drive(name, build) trains a further stack, with checkpoints, and returns its outcome.
-    drive: Callable[[str, Callable[[], Stack]], State]
+    # train_stack(name, build) trains a further stack, with checkpoints, and returns its outcome.
+    train_stack: Callable[[str, Callable[[], Stack]], State]
 
 
 @dataclass
@@ -91,7 +67,7 @@ class Conclusion:
     shown: list[str]  # The metrics that the ranked table shows, after the one that selects.
     metrics: dict[str, float] = field(default_factory=dict)  # Further metrics of the best setting.
     summary: dict[str, Any] = field(default_factory=dict)  # Further entries of summary.json.
-    exhibits: list[Exhibit] = field(default_factory=list)
+    elements: list[Element] = field(default_factory=list)
 
 
 class Task(ABC, Generic[C]):
@@ -103,7 +79,7 @@ class Task(ABC, Generic[C]):
     step_name = "step"  # What the steps of curves count.
     plotted: tuple[str, ...] | None = None  # The curves that the report draws; None for all.
     independent = True  # A setting's members are independent, so their mean curve has an interval.
-    shares_batches = False  # Whether ranks can train one stack together.
+    supports_data_parallel = False  # Whether ranks can train one stack together.
 
     def __init__(self, study: Study[C]) -> None:
         self.study, self.config = study, study.config
@@ -111,11 +87,15 @@ class Task(ABC, Generic[C]):
         self.members = [Member(i, seed) for i in range(len(self.settings)) for seed in self.seeds]
         self.fingerprint = ""  # A hash of the data, to notice a change before resuming.
         self.notes: list[str] = []  # What was done with the data. Printed first, and kept in the report.
-        self.together = False  # Set by the runner: every rank builds every stack, and they share batches.
+        self.data_parallel = False  # Set by the runner: every rank builds every stack, and takes part of each batch.
 
     @property
     def seeds(self) -> range:
         return range(self.config.seed, self.config.seed + self.config.seeds)
+
+    @cached_property
+    def member_ids(self) -> list[str]:
+        return member_ids(self.settings, self.members)
 
     def as_started(self, keys: Container[str]) -> "Task[C]":
         """The task that continues a run which recorded these config keys, and so lacks any that came later."""
@@ -137,13 +117,14 @@ class Task(ABC, Generic[C]):
         """A stack at its start. It may be asked for any part of a planned one."""
 
     @abstractmethod
-    def score(self, finished: list[Finished]) -> Scores: ...
+    def score(self, finished: list[StackResult]) -> Scores:
+        """A pure function of the stacks' results."""
 
     @abstractmethod
-    def conclude(self, findings: Findings) -> Conclusion:
+    def conclude(self, results: StudyResults) -> Conclusion:
         """Save the model, and say what was found. It may be called again after an interruption."""
 
-    def remedy(self) -> str | None:
+    def remedy(self, finished: list[StackResult]) -> str | None:
         """What to change when every member diverged. None if that is a result to report like any other."""
         return "Lower the step size."
 
@@ -152,20 +133,20 @@ class Task(ABC, Generic[C]):
     ) -> list[list[int]]:
         """Group members of one shape into even stacks of at most `most`, keeping settings whole if they fit."""
         groups: dict[Hashable, list[int]] = defaultdict(list)
-        for place, member in enumerate(self.members):
-            groups[shape(member)].append(place)
+        for index, member in enumerate(self.members):
+            groups[shape(member)].append(index)
         stacks: list[list[int]] = []
-        for places in groups.values():
-            count = -(-len(places) // max(1, most(self.members[places[0]])))
+        for indices in groups.values():
+            count = -(-len(indices) // max(1, most(self.members[indices[0]])))
             if len(groups) < 4 * workers:
                 count = -(-count // workers) * workers
-            n_settings = len({self.members[place].setting for place in places})
-            whole = len(places) % n_settings == 0 and n_settings >= count * (1 if workers == 1 else 4)
-            units = np.array(places).reshape(n_settings if whole else len(places), -1)
+            n_settings = len({self.members[index].setting for index in indices})
+            whole = len(indices) % n_settings == 0 and n_settings >= count * (1 if workers == 1 else 4)
+            units = np.array(indices).reshape(n_settings if whole else len(indices), -1)
             stacks += [part.ravel().tolist() for part in np.array_split(units, min(count, len(units)))]
         return stacks
 
-    def collect(self, finished: Sequence[Finished], name: str) -> Array:
+    def collect(self, finished: Sequence[StackResult], name: str) -> Array:
         """One number per member from the stacks' outcomes, in the members' order. NaN where there is none."""
         values = np.full(len(self.members), np.nan)
         for stack in finished:
@@ -173,13 +154,15 @@ class Task(ABC, Generic[C]):
                 values[stack.members] = stack.outcome[name]
         return values
 
-    def places(self) -> list[Array]:
-        """The members of each setting."""
-        owners = np.array([member.setting for member in self.members])
-        return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
+    def members_by_setting(self) -> list[Array]:
+        """For each setting, the indices of its members."""
+        settings = np.array([member.setting for member in self.members])
+        return np.split(np.argsort(settings, kind="stable"), np.cumsum(np.bincount(settings))[:-1])
 
     def over_seeds(self, metrics: Mapping[str, Array], diverged: Array) -> Scores:
         """Each setting's mean with its interval, over the members that did not diverge."""
         kept = {name: np.where(diverged, np.nan, values) for name, values in metrics.items()}
         table = np.array(list(kept.values()))
-        return Scores(kept, diverged, [dict(zip(kept, estimates(table[:, p]), strict=True)) for p in self.places()])
+        return Scores(
+            kept, diverged, [dict(zip(kept, estimates(table[:, p]), strict=True)) for p in self.members_by_setting()]
+        )

@@ -15,9 +15,9 @@ from fa_torch.data.splits import NON_TEST
 from fa_torch.devices import choose_device, require_memory
 from fa_torch.solvers.chunks import is_small, product
 from fa_torch.solvers.fits import Fits, fit_classes, fit_regression
-from fa_torch.solvers.roots import squared_errors
+from fa_torch.solvers.qr_reduction import squared_errors
 from fa_torch.study.intervals import margin_of
-from fa_torch.study.task import Curve
+from fa_torch.study.results import Curve
 from fa_torch.supervised.factors import Factors
 from fa_torch.supervised.fitted import job_tally, linear_module
 from fa_torch.supervised.metrics import regression_tally
@@ -38,7 +38,7 @@ def _penalties(jobs: Sequence[Job], n_rows: int) -> Array:
 
 
 class ExactMethod:
-    shares_batches = False
+    supports_data_parallel = False
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         """jobs: all of the study's that it will fit."""

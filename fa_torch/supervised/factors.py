@@ -10,7 +10,7 @@ from torch import Tensor
 from fa_torch.arrays import Array
 from fa_torch.data.encoding import Encoder, gather
 from fa_torch.data.splits import NON_TEST
-from fa_torch.solvers import roots
+from fa_torch.solvers import qr_reduction
 from fa_torch.solvers.chunks import Chunks
 from fa_torch.supervised.problem import Features, Job
 
@@ -90,24 +90,26 @@ class Factors:
         if name not in self._roots:
             # One-hot columns add up to the constant, which makes a Gram matrix singular.
             by_gram = self._penalised and not features.encoder.levels
-            self._roots[name] = roots.root(self.chunks(job, rows), by_gram)
+            self._roots[name] = qr_reduction.reduce_rows(self.chunks(job, rows), by_gram)
         return self._roots[name]
 
     def _by_parts(self, job: Job) -> bool:
         splits = job.problem.splits
-        tall = roots.is_tall(splits.longest, job.problem.width(job.config, job.fold) + 2)
+        tall = qr_reduction.is_tall(splits.longest, job.problem.width(job.config, job.fold) + 2)
         return self._shares(job) and 0 < splits.n_folds <= _MOST_SHARED_PARTS and tall
 
     def valid_root(self, job: Job) -> Tensor:
         return self._root(job, job.problem.splits.valid_part(job.fold), job.problem.splits.valid(job.fold))
 
-    def system(self, job: Job) -> tuple[roots.System, Tensor]:
+    def system(self, job: Job) -> tuple[qr_reduction.System, Tensor]:
         """The fold's training rows, standardised on themselves alone, and their root."""
         splits, config = job.problem.splits, job.config
         train = splits.train(job.fold)
         if self._by_parts(job):
             parts = np.flatnonzero(np.bincount(splits.part[train] + 1)) - 1
-            root = roots.combine([self._root(job, int(part), np.flatnonzero(splits.part == part)) for part in parts])
+            root = qr_reduction.combine(
+                [self._root(job, int(part), np.flatnonzero(splits.part == part)) for part in parts]
+            )
         else:
             self._roots = {name: root for name, root in self._roots.items() if name == ("train", NON_TEST)}
             root = self._root(job, ("train", job.fold), train)
@@ -116,4 +118,4 @@ class Factors:
         shift = root.new_zeros(features.width)
         if self._shares(job):  # Otherwise the encoder has found the constant inputs already.
             shift[: len(features.encoder.centre)] = torch.from_numpy(features.encoder.centre)
-        return roots.standardise(root, len(train), n_targets, config.model.intercept, scaled, shift), root
+        return qr_reduction.standardise(root, len(train), n_targets, config.model.intercept, scaled, shift), root

@@ -7,7 +7,7 @@ import numpy as np
 from fa_torch.arrays import Array
 from fa_torch.data.dataset import Dataset
 from fa_torch.data.splits import NON_TEST
-from fa_torch.report.elements import Bars, Exhibit, Plot, Series, Sheet
+from fa_torch.report.elements import Bars, Element, Plot, Series, TextTable
 from fa_torch.seeds import generator
 from fa_torch.supervised.coefficients import Coefficients
 from fa_torch.supervised.metrics import log_probabilities
@@ -33,7 +33,7 @@ def _sweep_threshold(scores: Array, positive: Array) -> tuple[Array, Array]:
     return hits, ends + 1 - hits
 
 
-def _class_curves(scored: Scored, classes: tuple[str, ...], rare: bool) -> list[Exhibit]:
+def _class_curves(scored: Scored, classes: tuple[str, ...], rare: bool) -> list[Element]:
     logs, roc, precision = log_probabilities(scored.outputs), [], []
     for place in [1] if len(classes) == 2 else range(min(len(classes), 10)):
         if (positive := scored.y[:, 0] == place).any() and not positive.all():
@@ -41,7 +41,7 @@ def _class_curves(scored: Scored, classes: tuple[str, ...], rare: bool) -> list[
             roc.append(Series(label=classes[place], x=np.append(0, false / false[-1]), y=np.append(0, hits / hits[-1])))
             precision.append(Series(label=classes[place], x=hits / hits[-1], y=hits / (hits + false)))
     chance = Series(label="chance", x=[0, 1], y=[0, 1], style="guide")
-    plots: list[Exhibit] = [
+    plots: list[Element] = [
         Plot(
             name="roc",
             title=f"ROC curve on {scored.source}",
@@ -63,10 +63,10 @@ def _class_curves(scored: Scored, classes: tuple[str, ...], rare: bool) -> list[
     return plots
 
 
-def quality(scored: Scored, model: Predictor, decided: Array, rare: bool) -> list[Exhibit]:
+def quality(scored: Scored, model: Predictor, decided: Array, rare: bool) -> list[Element]:
     classes = model.class_names
     if not classes:
-        some, plots = spaced(len(scored.y)), list[Exhibit]()
+        some, plots = spaced(len(scored.y)), list[Element]()
         for place, spec in enumerate(model.targets[:4]):
             actual = scored.y[some, place]
             ends = [actual.min(), actual.max()]
@@ -87,7 +87,7 @@ def quality(scored: Scored, model: Predictor, decided: Array, rare: bool) -> lis
         return plots
     count = len(classes)
     cells = np.bincount(scored.y[:, 0].astype(int) * count + decided, minlength=count**2).reshape(count, count)
-    confusion = Sheet(
+    confusion = TextTable(
         name="confusion",
         title=f"Confusion matrix on {scored.source}",
         header=["actual \\ predicted", *classes[:40]],
@@ -96,18 +96,18 @@ def quality(scored: Scored, model: Predictor, decided: Array, rare: bool) -> lis
     return [confusion, *_class_curves(scored, classes, rare)]
 
 
-def coefficient_sheet(found: Coefficients) -> Sheet:
+def coefficient_sheet(found: Coefficients) -> TextTable:
     rows = [
         [term, *(f"{value:.6g}" for value in row[:10])]
         for term, row in zip(found.terms[:100], found.values, strict=False)
     ]
     caption = "In the data's own units." + (" coefficients.csv has them all." if len(found.terms) > 100 else "")
-    return Sheet(
+    return TextTable(
         name="coefficients", title="Coefficients", header=["term", *found.outputs[:10]], rows=rows, caption=caption
     )
 
 
-def importance(model: Predictor, problem: Problem, test: Dataset | None) -> list[Exhibit]:
+def importance(model: Predictor, problem: Problem, test: Dataset | None) -> list[Element]:
     """How much the loss rises when one column is shuffled."""
     if not 1 < len(model.inputs) <= _MOST_SHUFFLED_COLUMNS:
         return []

@@ -64,7 +64,7 @@ def _resolved_fit(job: Job, table: FoldTable) -> FitConfig:
 class GradientMethod:
     def __init__(self, jobs: Sequence[Job]) -> None:
         """jobs: all of the study's that it will train."""
-        self._jobs, self.shares_batches = jobs, True
+        self._jobs, self.supports_data_parallel = jobs, True
         self._last: tuple[Hashable, list[FoldTable], tuple[Array, Array]] | None = None
 
     @cached_property
@@ -86,7 +86,7 @@ class GradientMethod:
         if job.config.model.name == "custom":
             first, second = (_custom_start(job, width, start) for start in (0, 1))
             require_registered(first, second)
-            self.shares_batches &= not list(first.buffers())  # Ranks' would differ.
+            self.supports_data_parallel &= not list(first.buffers())  # Ranks' would differ.
         require_memory(
             sum(self._bytes(job)), f"One member with {width:,} features", "Use a smaller model, or fewer restarts."
         )

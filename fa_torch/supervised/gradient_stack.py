@@ -9,7 +9,7 @@ import torch
 from fa_torch.arrays import Array, State
 from fa_torch.config.fit import FitConfig
 from fa_torch.models.description import Network
-from fa_torch.study.task import Curve
+from fa_torch.study.results import Curve
 from fa_torch.supervised.fitted import job_tally
 from fa_torch.supervised.problem import Job
 from fa_torch.supervised.tables import FoldTable

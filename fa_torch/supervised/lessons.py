@@ -8,8 +8,8 @@ import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.data.splits import NON_TEST
-from fa_torch.report.elements import Exhibit, Plot, Series, Sheet, Surface, number
-from fa_torch.study.task import Findings
+from fa_torch.report.elements import Element, Plot, Series, Surface, TextTable, number
+from fa_torch.study.task import StudyResults
 from fa_torch.supervised.coefficients import coefficients
 from fa_torch.supervised.figures import spaced
 from fa_torch.supervised.predictor import Predictor
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _MOST_CURVES = 10
 
 
-def row_by_row(job: Job, rows: Array, outputs: Array) -> list[Exhibit]:
+def row_by_row(job: Job, rows: Array, outputs: Array) -> list[Element]:
     """Leave-one-out on a few rows, one line for each."""
     data = job.problem.data
     if job.config.validation.folds != "loo" or data.classes or len(rows) > 50 or data.y.shape[1] > 1:
@@ -37,10 +37,10 @@ def row_by_row(job: Job, rows: Array, outputs: Array) -> list[Exhibit]:
         for row, y, guess in lines
     ]
     header = ["row left out", "actual", "predicted", "squared error"]
-    return [Sheet(name="left_out", title="Validation error, row by row", header=header, rows=cells)]
+    return [TextTable(name="left_out", title="Validation error, row by row", header=header, rows=cells)]
 
 
-def _exact_models(task: "SupervisedTask", findings: Findings, jobs: dict[int, Job]) -> dict[int, Predictor]:
+def _exact_models(task: "SupervisedTask", results: StudyResults, jobs: dict[int, Job]) -> dict[int, Predictor]:
     """These settings, each fitted to all non-test rows."""
     groups: dict[object, list[int]] = {}
     for index, job in jobs.items():
@@ -49,7 +49,7 @@ def _exact_models(task: "SupervisedTask", findings: Findings, jobs: dict[int, Jo
     for name, indices in enumerate(groups.values()):
         own = [jobs[index] for index in indices]
         method = task.method(own[0])
-        outcome = findings.drive(f"figures-{name}", partial(method.refit, own))
+        outcome = results.train_stack(f"figures-{name}", partial(method.refit, own))
         for row, (index, job) in enumerate(zip(indices, own, strict=True)):
             if not outcome["diverged"][row]:
                 models[index] = Predictor.of(job, *method.model(job, outcome, row))
@@ -98,7 +98,7 @@ def _coefficient_path(job: Job, key: str, models: dict[float, Predictor]) -> Plo
     )
 
 
-def _descent_paths(task: "SupervisedTask", firsts: dict[int, int]) -> list[Exhibit]:
+def _descent_paths(task: "SupervisedTask", firsts: dict[int, int]) -> list[Element]:
     """For a line, the way that gradient descent went over the contours of the training loss."""
     drawn = {i: p for i, p in firsts.items() if "path" in task.outcomes[p][0]}
     if not drawn:
@@ -135,10 +135,10 @@ def _descent_paths(task: "SupervisedTask", firsts: dict[int, int]) -> list[Exhib
     ]
 
 
-def of_study(task: "SupervisedTask", findings: Findings, winner: Predictor) -> list[Exhibit]:
-    places = task.places()
-    best = task.jobs[places[findings.best][0]]
-    data, exhibits = best.problem.data, list[Exhibit]()
+def of_study(task: "SupervisedTask", results: StudyResults, winner: Predictor) -> list[Element]:
+    places = task.members_by_setting()
+    best = task.jobs[places[results.best][0]]
+    data, elements = best.problem.data, list[Element]()
     same = {
         i: task.jobs[own[0]]._replace(fold=NON_TEST)
         for i, own in enumerate(places)
@@ -153,22 +153,22 @@ def of_study(task: "SupervisedTask", findings: Findings, winner: Predictor) -> l
             for i, j in exact.items()
             if (j.config.model, j.config.data) == (best.config.model, best.config.data) and getattr(j.config.fit, key)
         }
-        held = getattr(rivals.get(findings.best, next(iter(rivals.values()), best)).config.fit, other)
+        held = getattr(rivals.get(results.best, next(iter(rivals.values()), best)).config.fit, other)
         if len(line := [i for i, job in rivals.items() if getattr(job.config.fit, other) == held]) >= 3:
             paths[key] = line
     shown = [list(exact)[at] for at in spaced(len(exact), _MOST_CURVES)] if curve else []
     wanted = {*shown, *(index for line in paths.values() for index in line)}
-    models = _exact_models(task, findings, {index: exact[index] for index in sorted(wanted)})
+    models = _exact_models(task, results, {index: exact[index] for index in sorted(wanted)})
     if curve:
         curves = {task.settings[index].label: models[index] for index in shown if index in models}
         for place in (p for i in same if i not in exact for p in places[i] if task.jobs[p].fold == NON_TEST):
-            if len(curves) < _MOST_CURVES and not findings.scores.diverged[place]:
+            if len(curves) < _MOST_CURVES and not results.scores.diverged[place]:
                 job, label = task.jobs[place], task.settings[task.members[place].setting].label
                 label = f"{label} seed={job.seed}".removeprefix("default ") if task.config.seeds > 1 else label
                 curves[label] = Predictor.of(job, *task.method(job).model(job, *task.outcomes[place]))
-        exhibits.append(_fitted_curves(best, curves or {"the saved model": winner}))
-        exhibits += _descent_paths(task, {index: places[index][0] for index in same})
+        elements.append(_fitted_curves(best, curves or {"the saved model": winner}))
+        elements += _descent_paths(task, {index: places[index][0] for index in same})
     for key, line in paths.items():
         if solved := {getattr(exact[i].config.fit, key): models[i] for i in line if i in models}:
-            exhibits.append(_coefficient_path(best, key, solved))
-    return exhibits
+            elements.append(_coefficient_path(best, key, solved))
+    return elements

@@ -18,7 +18,9 @@ from fa_torch.imports import source_hash
 from fa_torch.solvers.fits import FAILURES
 from fa_torch.solvers.logistic import STALLED
 from fa_torch.study.intervals import Estimate
-from fa_torch.study.task import Conclusion, Findings, Finished, Member, Scores, Stack, Task
+from fa_torch.study.member import Member
+from fa_torch.study.results import Scores, StackResult
+from fa_torch.study.task import Conclusion, Stack, StudyResults, Task
 from fa_torch.supervised import paths
 from fa_torch.supervised.describe import describe_data
 from fa_torch.supervised.exact import ExactMethod, has_closed_form
@@ -71,7 +73,7 @@ class SupervisedTask(Task[SupervisedConfig]):
         self.fingerprint += "".join(xxh3_128_hexdigest(p.copies.data) for p in problems if p.copies is not None)
         self.fingerprint += "".join(sorted({source_hash(s.config.model.factory) for s in self.settings}))
         self.notes = describe_data(self.jobs[0])
-        self.shares_batches = all(method.shares_batches for method in self._methods.values())
+        self.supports_data_parallel = all(method.supports_data_parallel for method in self._methods.values())
         self.thresholds = [0.5 if s.config.threshold == "auto" else s.config.threshold for s in self.settings]
         self.outcomes: dict[int, tuple[State, int]] = {}  # For each member, its stack's outcome and its row in that.
 
@@ -137,9 +139,9 @@ class SupervisedTask(Task[SupervisedConfig]):
     def build(self, members: list[int]) -> Stack:
         jobs = [self.jobs[place] for place in members]
         # A model fitted to all non-test rows is kept, because the winner's need not be fitted again.
-        return self.method(jobs[0]).build(jobs, keep=jobs[0].fold == NON_TEST, together=self.together)
+        return self.method(jobs[0]).build(jobs, keep=jobs[0].fold == NON_TEST, together=self.data_parallel)
 
-    def remedy(self) -> str:
+    def remedy(self, finished: list[StackResult]) -> str:
         if False not in self._methods:
             return FAILURES[max(int(outcome["diverged"][row]) for outcome, row in self.outcomes.values()) or STALLED]
         lowest = min(job.config.fit.lr for job in self.jobs if job.config.fit.method != "exact")
@@ -173,7 +175,7 @@ class SupervisedTask(Task[SupervisedConfig]):
                 )
         self.thresholds[index] = float(np.median(chosen))
 
-    def score(self, finished: list[Finished]) -> Scores:
+    def score(self, finished: list[StackResult]) -> Scores:
         self.outcomes = {place: (stack.outcome, row) for stack in finished for row, place in enumerate(stack.members)}
         found = [self.outcomes[place] for place in range(len(self.members))]
         kinds = ["valid", "train"] if self.config.validation.folds else ["train"]
@@ -185,7 +187,7 @@ class SupervisedTask(Task[SupervisedConfig]):
             table[diverged] = np.nan
         margins, known = self.collect(finished, "valid_margin"), self.config.metrics()
         settings, automatic = [], np.zeros(len(found), dtype=bool)
-        for index, places in enumerate(self.places()):
+        for index, places in enumerate(self.members_by_setting()):
             places = places.reshape(len({self.members[place].seed for place in places}), -1)
             scores: dict[str, Estimate] = {}
             if self.settings[index].config.threshold == "auto":
@@ -207,7 +209,7 @@ class SupervisedTask(Task[SupervisedConfig]):
                 members[column] = values
         return Scores(members, diverged, settings)
 
-    def conclude(self, findings: Findings) -> Conclusion:
+    def conclude(self, results: StudyResults) -> Conclusion:
         from fa_torch.supervised.winner import conclude
 
-        return conclude(self, findings)
+        return conclude(self, results)

@@ -11,7 +11,7 @@ from fa_torch.data.splits import EVERY_ROW, NON_TEST
 from fa_torch.data.tables import write_csv
 from fa_torch.errors import UserError
 from fa_torch.solvers.fits import FAILURES
-from fa_torch.study.task import Conclusion, Findings
+from fa_torch.study.task import Conclusion, StudyResults
 from fa_torch.supervised import figures, lessons, verdict
 from fa_torch.supervised.coefficients import coefficients, equations, refined, write_coefficients
 from fa_torch.supervised.describe import describe_missing_codes, describe_splits
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from fa_torch.supervised.task import SupervisedTask
 
 
-def _refit(task: "SupervisedTask", findings: Findings, places: Array) -> tuple[Predictor, Predictor, State, int]:
+def _refit(task: "SupervisedTask", results: StudyResults, places: Array) -> tuple[Predictor, Predictor, State, int]:
     """The winner fitted to the non-test rows and to all rows, and the latter's outcome and row in it."""
-    usable = places[~findings.scores.diverged[places]]
+    usable = places[~results.scores.diverged[places]]
     job = task.jobs[usable[0] if len(usable) else places[0]]
     method, fitted = task.method(job), {}
     if job.fold == NON_TEST and len(usable):
@@ -37,29 +37,29 @@ def _refit(task: "SupervisedTask", findings: Findings, places: Array) -> tuple[P
         # A user's module is built for one width, which the test rows' categories may change.
         groups = [[one] for one in todo] if job.config.model.name == "custom" else [todo]
         for number, group in enumerate(groups):
-            outcome = findings.drive("refit" + "-all" * number, partial(method.refit, group))
+            outcome = results.train_stack("refit" + "-all" * number, partial(method.refit, group))
             if status := int(outcome["diverged"].max()):
-                remedy = FAILURES[status] if isinstance(method, ExactMethod) else task.remedy()
+                remedy = FAILURES[status] if isinstance(method, ExactMethod) else task.remedy(results.stacks)
                 raise UserError(
-                    f"The best setting, {task.settings[findings.best].label}, diverged when refitted. {remedy}"
+                    f"The best setting, {task.settings[results.best].label}, diverged when refitted. {remedy}"
                 )
             fitted |= {one.fold: (outcome, row) for row, one in enumerate(group)}
-    threshold = task.thresholds[findings.best]
+    threshold = task.thresholds[results.best]
     models = [Predictor.of(job, *method.model(job._replace(fold=fold), *fitted[fold]), threshold) for fold in folds]
     return models[0], models[-1], *fitted[folds[-1]]
 
 
-def _out_of_fold(task: "SupervisedTask", findings: Findings, places: Array) -> tuple[Array, Array, Array]:
+def _out_of_fold(task: "SupervisedTask", results: StudyResults, places: Array) -> tuple[Array, Array, Array]:
     """The validated rows of the first seed with the fewest diverged folds, the fold of each, and its outputs."""
     seeds = np.array([task.members[place].seed for place in places])
-    diverged = findings.scores.diverged[places]
+    diverged = results.scores.diverged[places]
     seed = min(np.unique(seeds), key=lambda seed: diverged[seeds == seed].sum())
     places = places[(seeds == seed) & ~diverged]
     jobs = [task.jobs[place] for place in places]
     method = task.method(jobs[0])
     kept = all({"valid_outputs", "left_out"} & task.outcomes[place][0].keys() for place in places)
     if isinstance(method, ExactMethod) and not kept:
-        outcome = findings.drive("predictions", partial(method.predictions, jobs))
+        outcome = results.train_stack("predictions", partial(method.predictions, jobs))
         task.outcomes |= {place: (outcome, row) for row, place in enumerate(places)}
     outcome, row = task.outcomes[places[0]]
     if "left_out" in outcome:
@@ -69,7 +69,7 @@ def _out_of_fold(task: "SupervisedTask", findings: Findings, places: Array) -> t
 
 
 def _write_out_of_fold(
-    job: Job, final: Predictor, rows: Array, folds: Array, outputs: Array, findings: Findings
+    job: Job, final: Predictor, rows: Array, folds: Array, outputs: Array, results: StudyResults
 ) -> None:
     data = job.problem.data
     columns = {"row": data.rows[rows], "fold": folds}
@@ -78,7 +78,7 @@ def _write_out_of_fold(
     else:
         names = ["actual"] if len(data.targets) == 1 else [f"actual_{spec.name}" for spec in data.targets]
         columns |= dict(zip(names, data.y[rows].T, strict=True))
-    write_csv(findings.folder / "out_of_fold.csv", [(None, columns | final.columns(outputs))])
+    write_csv(results.folder / "out_of_fold.csv", [(None, columns | final.columns(outputs))])
 
 
 def _opening(task: "SupervisedTask", job: Job, best: int) -> str:
@@ -94,7 +94,7 @@ def _opening(task: "SupervisedTask", job: Job, best: int) -> str:
     return f"The best of {count:,} settings by {task.study.select} is {family}: {task.settings[best].label}."
 
 
-def _add_coefficients(conclusion: Conclusion, job: Job, final: Predictor, rank: float, findings: Findings) -> None:
+def _add_coefficients(conclusion: Conclusion, job: Job, final: Predictor, rank: float, results: StudyResults) -> None:
     data, found = job.problem.data, coefficients(final, job.problem.data.inputs)
     remarks = []
     if not np.isnan(rank):
@@ -103,35 +103,35 @@ def _add_coefficients(conclusion: Conclusion, job: Job, final: Predictor, rank: 
         if not data.classes and not job.config.fit.l2:
             found = refined(found, final, data) if rank == count else found
             remarks = [f"Its {count:,} terms have rank {rank:,}, so this is the fit of least norm."] * (rank < count)
-    write_coefficients(found, bool(data.classes), findings.folder / "coefficients.csv")
+    write_coefficients(found, bool(data.classes), results.folder / "coefficients.csv")
     conclusion.headline += equations(found, bool(data.classes)) + remarks
-    conclusion.exhibits.append(figures.coefficient_sheet(found))
+    conclusion.elements.append(figures.coefficient_sheet(found))
 
 
-def conclude(task: "SupervisedTask", findings: Findings) -> Conclusion:
-    places = task.places()[findings.best]
+def conclude(task: "SupervisedTask", results: StudyResults) -> Conclusion:
+    places = task.members_by_setting()[results.best]
     job = task.jobs[places[0]]
-    problem, config, found = job.problem, job.config, findings.scores.settings[findings.best]
-    tested, final, outcome, row = _refit(task, findings, places)
-    final.save(findings.folder / "model")
+    problem, config, found = job.problem, job.config, results.scores.settings[results.best]
+    tested, final, outcome, row = _refit(task, results, places)
+    final.save(results.folder / "model")
     lead = verdict.leading_metrics(problem, config.threshold == "auto")
     kind = "valid" if config.validation.folds else "train"
     shown = [f"{kind}_{name}" for name in lead] + ["train_log_loss" if task.classify else "train_mse"]
-    conclusion = Conclusion([_opening(task, job, findings.best)], shown)
+    conclusion = Conclusion([_opening(task, job, results.best)], shown)
     headline, summary = conclusion.headline, conclusion.summary
     summary |= {"rows": len(problem.data), "test_rows": 0}
 
     scored, test = None, problem.test_rows()
     if config.validation.folds:
-        rows, folds, outputs = _out_of_fold(task, findings, places)
-        _write_out_of_fold(job, final, rows, folds, outputs, findings)
+        rows, folds, outputs = _out_of_fold(task, results, places)
+        _write_out_of_fold(job, final, rows, folds, outputs, results)
         scored, parts = Scored(problem.data.y[rows], outputs, "out-of-fold rows"), problem.splits.part[rows]
         estimates = {name.removeprefix("valid_"): value for name, value in found.items() if name.startswith("valid_")}
         where = f"In cross-validation on {len(rows):,} rows"
-        if lost := int(findings.scores.diverged[places].sum()):
+        if lost := int(results.scores.diverged[places].sum()):
             where += f", without {lost:,} of {len(places):,} members that diverged"
         where += " (which also chose it, and so flatter it a little)" if len(task.settings) > 1 else ""
-        conclusion.exhibits += lessons.row_by_row(job, rows, outputs)
+        conclusion.elements += lessons.row_by_row(job, rows, outputs)
     if test is not None:
         scored, parts = Scored(test.y, tested.outputs(test.inputs), "test rows"), None
         estimates = verdict.score_test(test, scored.outputs, problem, final.threshold)
@@ -150,7 +150,7 @@ def conclude(task: "SupervisedTask", findings: Findings) -> Conclusion:
         summary["baseline"] = verdict.scores(scored.y, verdict.guesses(problem, parts, len(scored.y)), problem, 0.5)
         headline += verdict.in_words(problem, where, estimates, summary["baseline"], lead)
         headline += describe_splits(job)
-        conclusion.exhibits += figures.quality(scored, final, decide(scored.outputs, final.threshold), "recall" in lead)
+        conclusion.elements += figures.quality(scored, final, decide(scored.outputs, final.threshold), "recall" in lead)
 
     if problem.copies is not None:
         summary["copies"] = count_copies(problem.copies)
@@ -162,7 +162,7 @@ def conclude(task: "SupervisedTask", findings: Findings) -> Conclusion:
         if final.threshold != 0.5:
             headline.append(f"It predicts {final.class_names[1]} when that probability is above {final.threshold:.3g}.")
     if config.model.is_linear:
-        _add_coefficients(conclusion, job, final, outcome["rank"][row] if "rank" in outcome else np.nan, findings)
+        _add_coefficients(conclusion, job, final, outcome["rank"][row] if "rank" in outcome else np.nan, results)
     failed = {
         int(own["diverged"][at])
         for place, (own, at) in task.outcomes.items()
@@ -170,5 +170,5 @@ def conclude(task: "SupervisedTask", findings: Findings) -> Conclusion:
     }
     headline += [f"For some settings: {FAILURES[status]}" for status in failed if status]
     if config.report:
-        conclusion.exhibits += figures.importance(tested, problem, test) + lessons.of_study(task, findings, final)
+        conclusion.elements += figures.importance(tested, problem, test) + lessons.of_study(task, results, final)
     return conclusion

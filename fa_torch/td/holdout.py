@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fa_torch.arrays import Array, State, nest, unnest
-from fa_torch.study.task import Curve
+from fa_torch.study.results import Curve
 from fa_torch.td.environments.dynamics import log_env
 from fa_torch.td.policy import ValueFunction
 from fa_torch.td.problem import TDProblem

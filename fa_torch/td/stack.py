@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fa_torch.arrays import Array, State, nest, unnest
-from fa_torch.study.task import Curve
+from fa_torch.study.results import Curve
 from fa_torch.td.agent_stack import AgentStack, TDMemberSpec
 from fa_torch.td.problem import TDProblem
 from fa_torch.td.statistics import TAGS

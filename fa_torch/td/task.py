@@ -16,7 +16,9 @@ from fa_torch.models.description import Network
 from fa_torch.models.networks import check_sizes
 from fa_torch.report.elements import number
 from fa_torch.study.curves import write_parquet
-from fa_torch.study.task import Conclusion, Findings, Finished, Member, Scores, Task
+from fa_torch.study.member import Member
+from fa_torch.study.results import Scores, StackResult
+from fa_torch.study.task import Conclusion, StudyResults, Task
 from fa_torch.td import policy
 from fa_torch.td.agent_stack import TDMemberSpec
 from fa_torch.td.environments.description import EnvDescription, describe_built_in, describe_gymnasium, solve_chain
@@ -165,37 +167,37 @@ class TDTask(Task[TDConfig]):
         training, held_out = split(problems[0])
         return ValidatedStack(stack, TDStack([training] * len(chosen), specs, make, pool, device), training, held_out)
 
-    def score(self, finished: list[Finished]) -> Scores:
+    def score(self, finished: list[StackResult]) -> Scores:
         self._pool.close()
         names = [name for name in _METRICS if any(name in stack.outcome for stack in finished)]
         metrics = {name: self.collect(finished, name) for name in names}
         return self.over_seeds(metrics, self.collect(finished, "diverged") > 0)
 
-    def remedy(self) -> None:
+    def remedy(self, finished: list[StackResult]) -> None:
         """Divergence is a result here: it is what Baird's counterexample is run to show."""
 
-    def _weights(self, finished: list[Finished]) -> list[Array]:
+    def _weights(self, finished: list[StackResult]) -> list[Array]:
         """For each setting, (seeds, P)."""
         rows: dict[int, Array] = {}
         for stack in finished:
             for group, members in unnest("members", stack.outcome).items():
                 rows |= zip(np.array(stack.members)[members].tolist(), stack.outcome[f"weights/{group}"], strict=True)
-        return [np.array([rows[place] for place in places.tolist()]) for places in self.places()]
+        return [np.array([rows[place] for place in places.tolist()]) for places in self.members_by_setting()]
 
-    def conclude(self, findings: Findings) -> Conclusion:
-        best, finished, weights = findings.best, findings.finished, self._weights(findings.finished)
-        diverged = findings.scores.diverged[np.array(self.places())]
+    def conclude(self, results: StudyResults) -> Conclusion:
+        best, finished, weights = results.best, results.stacks, self._weights(results.stacks)
+        diverged = results.scores.diverged[np.array(self.members_by_setting())]
         swept = [setting.swept for setting in self.settings]
-        policy.save(findings.folder, self.problems, swept, weights, diverged, self.seeds, best)
-        write_parquet(self, finished, findings.folder / "curves.parquet")
+        policy.save(results.folder, self.problems, swept, weights, diverged, self.seeds, best)
+        write_parquet(self, finished, results.folder / "curves.parquet")
         totals = {name: int(self.collect(finished, name).sum()) for name in ("steps", "episodes", "stalled")}
         shown = [name for name in _METRICS if name in self.settings[best].config.metrics()]
-        exhibits = value_plots(self.problems[best], weights[best][~diverged[best]])
-        return Conclusion(self._headline(findings, totals["stalled"]), shown, summary=totals, exhibits=list(exhibits))
+        elements = value_plots(self.problems[best], weights[best][~diverged[best]])
+        return Conclusion(self._headline(results, totals["stalled"]), shown, summary=totals, elements=list(elements))
 
-    def _headline(self, findings: Findings, stalled: int) -> list[str]:
-        setting, places = self.settings[findings.best], self.places()[findings.best]
-        scores, select = findings.scores.settings[findings.best], self.study.select
+    def _headline(self, results: StudyResults, stalled: int) -> list[str]:
+        setting, places = self.settings[results.best], self.members_by_setting()[results.best]
+        scores, select = results.scores.settings[results.best], self.study.select
         lines = []
         if select in scores and np.isfinite(scores[select].value):
             value, low, high = scores[select]
@@ -204,7 +206,7 @@ class TDTask(Task[TDConfig]):
             lines.append(f"{lead} {select} {number(value)}{interval}.")
             if setting.config.agent.controls and setting.config.greedy_episodes and select != "greedy_return":
                 lines.append(f"Without exploration, its greedy_return is {number(scores['greedy_return'].value)}.")
-        if cut := int(self.collect(findings.finished, "greedy_cut")[places].sum()):
+        if cut := int(self.collect(results.stacks, "greedy_cut")[places].sum()):
             total = len(places) * setting.config.greedy_episodes
             lines.append(f"{cut:,} of its {total:,} greedy episodes had not ended at greedy_steps, and were cut there.")
         if stalled:
@@ -212,6 +214,6 @@ class TDTask(Task[TDConfig]):
                 f"{stalled:,} members were stopped in an episode that had not ended at give_up_steps, and count as "
                 "diverged. Set env.max_episode_steps, or give steps in place of episodes."
             )
-        elif findings.scores.diverged.all():
+        elif results.scores.diverged.all():
             lines.append("Every member diverged. Lower agent.lr, or off-policy use agent.name: tdc.")
         return lines

@@ -14,7 +14,7 @@ import pandas as pd
 from everyday import CASES, FOLDER, case, rows, trained
 from timing import timed
 
-from fa_torch.report.elements import Sheet, read_page
+from fa_torch.report.elements import TextTable, read_page
 from fa_torch.report.html import write_report
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -82,7 +82,7 @@ def report(n):
     page = read_page(run.path)
 
     def bare():
-        for _ in (exhibit for exhibit in page.exhibits if not isinstance(exhibit, Sheet)):
+        for _ in (exhibit for exhibit in page.exhibits if not isinstance(exhibit, TextTable)):
             (figure := Figure((6, 3.8), layout="tight")).subplots().plot([0, 1])
             figure.savefig(run.path / "bare.png", dpi=130)
 

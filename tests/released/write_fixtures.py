@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import yaml
+from fa_torch.study.watcher import Watcher
 
 import fa_torch
 from fa_torch.bandits import simulation
 from fa_torch.config.study import read_study
-from fa_torch.study.watcher import Watcher
 from fa_torch.td.stack import TDStack
 from fa_torch.training import descent
 

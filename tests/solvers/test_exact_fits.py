@@ -14,7 +14,7 @@ from sklearn.preprocessing import PolynomialFeatures, StandardScaler
 
 import fa_torch
 from fa_torch import Classifier, Regressor
-from fa_torch.solvers import fits, logistic, roots
+from fa_torch.solvers import fits, logistic, qr_reduction
 from fa_torch.solvers.chunks import Chunks
 
 SHAPES = ["tall", "wide", "deficient"]
@@ -268,7 +268,7 @@ def test_the_solvers_make_no_tensor_on_the_default_device():
     scaled, labels = torch.ones(x.shape[1], dtype=torch.bool), torch.tensor(y)
     chunks = Chunks.of(*rows.shape, lambda piece: rows[piece].clone(), rows.device)
     with torch.device("meta"):
-        system = roots.standardise(roots.root(chunks, True), len(x), 1, True, scaled)
+        system = qr_reduction.standardise(qr_reduction.reduce_rows(chunks, True), len(x), 1, True, scaled)
         found = [fits.fit_regression(system, l1, l2), fits.fit_classes(system, chunks, labels, 3, l1, l2)]
         [residuals] = fits.Spectrum(system, True).left_out(torch.from_numpy(l2), chunks, lambda first, _: first)
     assert all(fit.solutions.isfinite().all() for fit in found) and residuals.isfinite().all()

@@ -9,7 +9,7 @@ import fa_torch
 from fa_torch.config import text
 from fa_torch.errors import Interrupted, UserError
 from fa_torch.study.folder import Run
-from fa_torch.study.watcher import Watcher
+from fa_torch.study.progress import ProgressListener
 from fa_torch.training import batches
 
 STUDY = {"task": "regression", "data": {"name": "lecture"}, "model": "mlp", "fit": {"epochs": 3}, "report": False}
@@ -21,7 +21,7 @@ DAMAGE = {
 }
 
 
-class CtrlC(Watcher):
+class CtrlC(ProgressListener):
     def advance(self, part, done):
         signal.raise_signal(signal.SIGINT)
 
@@ -35,7 +35,7 @@ def whole(tmp_path_factory):
 def test_a_damaged_checkpoint_is_named_and_its_remedy_works(whole, tmp_path, monkeypatch, damage):
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         patch.setattr(batches, "SLICE_SECONDS", 1e-12)
-        fa_torch.train(STUDY, tmp_path, watcher=CtrlC())
+        fa_torch.train(STUDY, tmp_path, listener=CtrlC())
     [file] = tmp_path.glob("checkpoints/*")
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(UserError, match=f"{file.name} is missing or damaged.*Delete"):

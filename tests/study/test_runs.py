@@ -14,8 +14,8 @@ from fa_torch.config import text
 from fa_torch.errors import Interrupted
 from fa_torch.storage import files
 from fa_torch.study import folder as folders
+from fa_torch.study.progress import ProgressListener
 from fa_torch.study.status import status
-from fa_torch.study.watcher import Watcher
 from fa_torch.supervised.task import SupervisedTask
 from fa_torch.training import batches
 
@@ -38,7 +38,7 @@ def points(folder):
     return sorted(found)
 
 
-class Stopper(Watcher):
+class Stopper(ProgressListener):
     """Acts as Ctrl-C would, after a number of slices."""
 
     def __init__(self, slices):
@@ -82,7 +82,7 @@ def test_stopping_again_and_again_changes_no_result_and_no_point(whole, tmp_path
     stops = 0
     while not (tmp_path / "summary.json").exists():
         try:
-            fa_torch.train(STUDY, tmp_path, watcher=Stopper(9))
+            fa_torch.train(STUDY, tmp_path, listener=Stopper(9))
         except Interrupted:
             stops += 1
             assert "unfinished" in status(tmp_path)
@@ -129,7 +129,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_usable(whole, tmp_path, small_sl
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with pytest.raises(Interrupted):
-        fa_torch.train(STUDY, tmp_path, watcher=Stopper(3))
+        fa_torch.train(STUDY, tmp_path, listener=Stopper(3))
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
         patch.setattr(files, "save_file", torn)
         fa_torch.train(STUDY | {"checkpoint_seconds": 0}, tmp_path)
@@ -147,16 +147,16 @@ def test_a_stack_that_runs_out_of_memory_is_split_and_stays_split_on_resume(whol
 
     monkeypatch.setattr(SupervisedTask, "build", limited)
     with pytest.raises(Interrupted):
-        fa_torch.train(STUDY, tmp_path, watcher=Stopper(1))
+        fa_torch.train(STUDY, tmp_path, listener=Stopper(1))
     run = fa_torch.train(STUDY, tmp_path)
     assert sizes.count(6) == 2 and run.members.valid_mse.tolist() == pytest.approx(whole.members.valid_mse.tolist())
     assert [point[:3] for point in points(tmp_path)] == [point[:3] for point in points(whole.path)]
 
 
 def test_curves_are_logged_while_the_study_is_still_running(tmp_path, small_slices, monkeypatch):
-    monkeypatch.setattr("fa_torch.study.driver._BOARD_SECONDS", 0)
+    monkeypatch.setattr("fa_torch.study.scheduler._CURVE_SECONDS", 0)
     with pytest.raises(Interrupted):
-        fa_torch.train(STUDY, tmp_path, watcher=Stopper(5))
+        fa_torch.train(STUDY, tmp_path, listener=Stopper(5))
     assert {step for _, tag, step, _ in points(tmp_path) if tag == "loss/train"} == {1, 2}
 
 
@@ -188,7 +188,7 @@ def test_tensorboard_has_regrets_interval_over_seeds(train):
 def test_without_a_folder_the_same_call_resumes_and_then_starts_anew(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(Interrupted):
-        fa_torch.train(STUDY, watcher=Stopper(1))
+        fa_torch.train(STUDY, listener=Stopper(1))
     [stopped] = tmp_path.glob("runs/*")
     other, resumed, again = (fa_torch.train(config).path.name for config in (STUDY | {"seed": 1}, STUDY, STUDY))
     assert resumed == stopped.name and len({other, resumed, again}) == 3

@@ -19,10 +19,11 @@ from fa_torch.config.bandit import EnvConfig
 from fa_torch.config.offpolicy import ESTIMATORS, OffPolicyConfig, RewardModelConfig
 from fa_torch.config.study import Study
 from fa_torch.errors import UserError
-from fa_torch.report.elements import Bars, Exhibit, Sheet, number
+from fa_torch.report.elements import Bars, Element, TextTable, number
 from fa_torch.seeds import generator
 from fa_torch.study.intervals import Estimate, estimates
-from fa_torch.study.task import Conclusion, Curve, Findings, Finished, Scores, Stack, Task
+from fa_torch.study.results import Curve, Scores, StackResult
+from fa_torch.study.task import Conclusion, Stack, StudyResults, Task
 
 _SLICE_SECONDS = 0.25
 _NAMES = {"dr": "doubly robust", "snips": "self-normalised IPS", "ips": "IPS", "dm": "direct method"}
@@ -131,21 +132,21 @@ class OffPolicyTask(Task[OffPolicyConfig]):
         [setting] = members
         return Evaluation(self._logged, self._policy(setting), self.settings[setting].config.model, self.config.seed)
 
-    def score(self, finished: list[Finished]) -> Scores:
+    def score(self, finished: list[StackResult]) -> Scores:
         outcomes = [stack.outcome for stack in sorted(finished, key=lambda stack: stack.members)]
         names = (*self.config.metrics(), "unsupported", "mean_weight")
         settings = [{name: Estimate(*outcome[name].tolist()) for name in names} for outcome in outcomes]
         members = {name: np.array([found[name].value for found in settings]) for name in names}
         return Scores(members, np.zeros(len(settings), dtype=bool), settings)
 
-    def conclude(self, findings: Findings) -> Conclusion:
-        outcomes = {stack.members[0]: stack.outcome for stack in findings.finished}
-        best, found = findings.best, findings.scores.settings[findings.best]
+    def conclude(self, results: StudyResults) -> Conclusion:
+        outcomes = {stack.members[0]: stack.outcome for stack in results.stacks}
+        best, found = results.best, results.scores.settings[results.best]
         [own] = estimates(self._logged.rewards[None])
         lines = [self._verdict(best, outcomes[best], found)]
         lines += [
             self._verdict(setting, outcomes[setting], other)
-            for setting, other in enumerate(findings.scores.settings)
+            for setting, other in enumerate(results.scores.settings)
             if setting != best and np.isnan(other["dr"].value)
         ][:10]
         lines.append(f"The policy that made the log earned {_with_interval(own)}.")
@@ -157,7 +158,7 @@ class OffPolicyTask(Task[OffPolicyConfig]):
         supported = bool(np.isfinite(found["dr"].value))
         summary = {"supported": supported, "logged": {"rows": len(self._logged.rewards), "reward": own._asdict()}}
         shown = [*ESTIMATORS, "effective_rows"]
-        return Conclusion(lines, shown, summary=summary, exhibits=self._exhibits(outcomes[best], found))
+        return Conclusion(lines, shown, summary=summary, elements=self._exhibits(outcomes[best], found))
 
     def _verdict(self, setting: int, outcome: State, found: dict[str, Estimate]) -> str:
         own = self.settings[setting]
@@ -179,10 +180,10 @@ class OffPolicyTask(Task[OffPolicyConfig]):
             reason = f"it has only {rows:.1f} effective rows, and {estimators.FEWEST_ROWS:g} are the fewest"
         return f"The log cannot support {name}: {reason}. There is no estimate."
 
-    def _exhibits(self, outcome: State, found: dict[str, Estimate]) -> list[Exhibit]:
+    def _exhibits(self, outcome: State, found: dict[str, Estimate]) -> list[Element]:
         logged = self._logged
         rows = [[f"{label} ({name})", *map(number, found[name])] for name, label in _NAMES.items()]
-        sheet = Sheet(
+        sheet = TextTable(
             name="estimates", title="Estimates of the best policy", header=["method", "value", "low", "high"], rows=rows
         )
         shares = outcome["shares"][: len(logged.arms)]

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from fa_torch.arrays import Array
 from fa_torch.data.tables import numbers
 from fa_torch.data.tables.cells import Arrow, as_text, flags, is_number, is_text, trim
-from fa_torch.data.tables.layout import Layout, Reading
+from fa_torch.data.tables.layout import Reading, TableLayout
 from fa_torch.data.tables.table import Table
 
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|totale?|sum|summe|gesamt|somme|totaal|average|mean):?")
@@ -73,7 +73,7 @@ def _kept(columns: list[Arrow], rows: Array, reading: Reading) -> Array:
 
 
 def assemble(
-    layout: Layout, columns: list[Arrow], rows: Array, reading: Reading, separator: str | None = None
+    layout: TableLayout, columns: list[Arrow], rows: Array, reading: Reading, separator: str | None = None
 ) -> Table:
     """Leave out empty rows, empty columns without a name, and a row of totals."""
     notes = list(layout.notes)

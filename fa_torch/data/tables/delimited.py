@@ -16,7 +16,7 @@ from fa_torch.arrays import Array
 from fa_torch.data.tables.body import assemble, filled_rows
 from fa_torch.data.tables.bulk import Body, Bytes
 from fa_torch.data.tables.cells import Arrow
-from fa_torch.data.tables.layout import HEAD_ROWS, Layout, Reading, Record, find_layout, span
+from fa_torch.data.tables.layout import HEAD_ROWS, Reading, Record, TableLayout, find_layout, span
 from fa_torch.data.tables.table import ONE_COLUMN, Table
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
@@ -161,7 +161,7 @@ def _records(data: Bytes, separator: str, reading: Reading) -> Iterator[Record]:
         raise reading.error("a quote opens here and is not closed.", row) from None
 
 
-def _in_bulk(data: Bytes, separator: str, layout: Layout, width: int, reading: Reading) -> Table | None:
+def _in_bulk(data: Bytes, separator: str, layout: TableLayout, width: int, reading: Reading) -> Table | None:
     """What `_row_by_row` gives, but many times faster. None for a file that is not regular."""
     start = sum(len(line.encode()) for line in islice(_lines(data), layout.first_row - 1))
     keep_text = reading.text_places(layout.names) if reading.specs is None else range(width)
@@ -178,7 +178,7 @@ def _in_bulk(data: Bytes, separator: str, layout: Layout, width: int, reading: R
 
 
 def _row_by_row(
-    data: Bytes, separator: str, layout: Layout, head: list[Record], reading: Reading
+    data: Bytes, separator: str, layout: TableLayout, head: list[Record], reading: Reading
 ) -> tuple[list[Arrow], Array]:
     named = len(layout.names)
     header = [cells for row, cells in head if row < layout.first_row and cells]

@@ -70,7 +70,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     names: list[str]  # Empty text where a column has no name.
     first_row: int  # Data starts here.
     notes: list[str]
@@ -143,7 +143,7 @@ def _start(rows: list[Record], reading: Reading) -> int:
     return start
 
 
-def find_layout(head: list[Record], reading: Reading) -> Layout:
+def find_layout(head: list[Record], reading: Reading) -> TableLayout:
     """Find the header among the first rows."""
     options, section = reading.options, reading.section
     reading.check_width(max((len(cells) for _, cells in head), default=0))
@@ -168,8 +168,8 @@ def find_layout(head: list[Record], reading: Reading) -> Layout:
             raise reading.error(f"it has {span(cells)} cells, but {section}.columns has {len(names)} names.", row)
         same = list(map(loose, cells[: span(cells)])) == list(map(loose, names))
         if options.header_row or same or len(_only_words(rows[start:], reading)) > 1:
-            return Layout(names, row + 1, [*notes, f"{section}.columns replaces the names in row {row}."])
-        return Layout(names, row, notes)
+            return TableLayout(names, row + 1, [*notes, f"{section}.columns replaces the names in row {row}."])
+        return TableLayout(names, row, notes)
 
     if not options.header_row and not _is_header(cells, below, reading):
         raise reading.error(
@@ -187,7 +187,7 @@ def find_layout(head: list[Record], reading: Reading) -> Layout:
             f"{section}.skip_rows: [{second}]; if it holds the names, {section}.header_row: {second}.",
             second,
         )
-    return Layout(_names(cells, below), row + 1, notes)
+    return TableLayout(_names(cells, below), row + 1, notes)
 
 
 def _names(cells: list[str], below: list[Record]) -> list[str]:
@@ -217,7 +217,7 @@ def _is_units(rows: list[Record], reading: Reading) -> bool:
     return len(filled) > 1 and (short or (bracketed and bool(over_numbers)))
 
 
-def _find_wanted(rows: list[Record], reading: Reading) -> Layout:
+def _find_wanted(rows: list[Record], reading: Reading) -> TableLayout:
     """For prediction: the header is the row that names the model's columns."""
     found = [reading.named(cells) for _, cells in rows]
     start = found.index(max(found)) if any(found) else _start(rows, reading)
@@ -226,8 +226,8 @@ def _find_wanted(rows: list[Record], reading: Reading) -> Layout:
         (row, cells), below = rows[start], rows[start + 1 :]
         skips = len(_only_words(below, reading)) > (1 if reading.options.skip_rows else 0)
         if skips and (reading.options.skip_rows or _is_units(below, reading)):
-            return Layout(_names(cells, below), below[0][0] + 1, [f"Left out row {below[0][0]}: it is no data."])
-        return Layout(_names(cells, below), row + 1, [])
+            return TableLayout(_names(cells, below), below[0][0] + 1, [f"Left out row {below[0][0]}: it is no data."])
+        return TableLayout(_names(cells, below), row + 1, [])
 
     start = _first_data(rows, reading)
     row, cells = rows[start]
@@ -241,5 +241,5 @@ def _find_wanted(rows: list[Record], reading: Reading) -> Layout:
             row,
         )
     if len(_only_words(rows[start:], reading)) > 1:
-        return Layout(fitting[0], row + 1, [f"{reading.section}.columns replaces the names in row {row}."])
-    return Layout(fitting[0], row if start else 1, [])
+        return TableLayout(fitting[0], row + 1, [f"{reading.section}.columns replaces the names in row {row}."])
+    return TableLayout(fitting[0], row if start else 1, [])

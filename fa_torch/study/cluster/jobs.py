@@ -16,9 +16,9 @@ from fa_torch.storage.files import write_json
 from fa_torch.study import folder as folders
 from fa_torch.study.checkpoints import named
 from fa_torch.study.cluster.ranks import Ranks
+from fa_torch.study.progress import ProgressListener
 from fa_torch.study.runner import train_and_merge, train_share, unfinished
 from fa_torch.study.task import Task
-from fa_torch.study.watcher import Watcher
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,13 @@ class ArrayJob:
             if (record := folders.check_same(self.folder, task.study, task.fingerprint)) is None:
                 raise UserError(f"{self.folder} no longer holds the study.")
             plan = named(record["stacks"])
-            train_share(task, self.folder, {name: plan[name] for name in self.stacks}, self.index, Watcher(), Ranks())
+            train_share(
+                task, self.folder, {name: plan[name] for name in self.stacks}, self.index, ProgressListener(), Ranks()
+            )
         if not unfinished(self.folder, plan):
             with suppress(folders.Busy), folders.locked(self.folder, wait=True):  # If busy, another job merges.
                 if not folders.is_finished(self.folder):
-                    train_and_merge(task, self.folder, plan, Watcher(), started)
+                    train_and_merge(task, self.folder, plan, ProgressListener(), started)
 
     def __call__(self) -> None:
         try:

@@ -15,7 +15,7 @@ from fa_torch.errors import RankLost, UserError
 
 T = TypeVar("T")
 # One rank's share may take days longer than another's. A dead rank is noticed by its closed connection.
-_PATIENCE = timedelta(days=30)
+_TIMEOUT = timedelta(days=30)
 
 
 @dataclass(frozen=True)
@@ -24,41 +24,44 @@ class Ranks:
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _communicating(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
             raise RankLost(f"rank {self.rank} stops because another rank has; its own output says why.") from error
 
-    def from_leader(self, work: Callable[[], T]) -> T:
+    def from_main(self, work: Callable[[], T]) -> T:
         """Only rank 0 does the work. Every rank gets its result, or its refusal."""
         if self.size == 1:
             return work()
         message: list[Any] = [None, None]
-        if self.leads:
+        if self.is_main:
             try:
                 message[0] = work()
             except UserError as error:
                 message[1] = str(error)
-        with self._talking():
+        with self._communicating():
             distributed.broadcast_object_list(message, device=torch.device("cpu"))
         if message[1] is not None:
             raise UserError(message[1])
         result: T = message[0]
         return result
 
-    def highest(self, value: int) -> int:
+    def maximum(self, value: int) -> int:
         """The largest of the ranks' values, once all of them have got here."""
         if self.size == 1:
             return value
         values = torch.tensor([value])
-        with self._talking():
+        with self._communicating():
             distributed.all_reduce(values, distributed.ReduceOp.MAX)
         return int(values)
+
+    def barrier(self) -> None:
+        self.maximum(0)
 
 
 def join(device: str) -> Ranks:
@@ -68,6 +71,6 @@ def join(device: str) -> Ranks:
     # The group outlives the study: torchrun's store cannot serve a second one for the script's next study.
     if not distributed.is_initialized():
         gpus = device != "cpu" and torch.cuda.is_available() and distributed.is_nccl_available()
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=_PATIENCE)
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=_TIMEOUT)
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
     return Ranks(distributed.get_rank(), distributed.get_world_size())

@@ -1,9 +1,9 @@
-"""How a study tells of its progress. This one keeps quiet; the command line has one that prints."""
+"""Callbacks for a study's progress. The base class does nothing; the command line's subclass prints."""
 
 from pathlib import Path
 
 
-class Watcher:
+class ProgressListener:
     def opened(self, folder: Path) -> None:
         """The study's curves can be watched in this folder."""
 

@@ -1,8 +1,8 @@
 """Reduce many rows to a few that give every least-squares problem the same answer.
 
-A root of A = [1, features, targets] is any matrix S with S'S = A'A. Roots of separate rows stack into
-a root of them all, so one pass over a table serves every fold. Centring, scaling, fitting and scoring
-all read only the root.
+The reduction of A = [1, features, targets] is a matrix R with R'R = A'A, such as the R of A's QR decomposition.
+Reductions of separate rows stack into one of them all, so one pass over a table serves every fold. Centring, scaling,
+fitting and scoring all read only the reduction.
 """
 
 from collections.abc import Sequence
@@ -19,17 +19,17 @@ _GRAM_CONDITION = 1e5  # Up to here, forming A'A still leaves 11 digits.
 
 
 def is_tall(n_rows: int, width: int) -> bool:
-    """Whether reducing pays. If not, the rows themselves are the root."""
+    """Whether reducing pays. If not, the rows themselves serve as the reduction."""
     return n_rows > 2 * width
 
 
-def _triangle(rows: Tensor) -> Tensor:
+def _r_factor(rows: Tensor) -> Tensor:
     return torch.geqrf(rows)[0][: rows.shape[1]].triu()
 
 
-def combine(roots: Sequence[Tensor]) -> Tensor:
-    stacked = torch.cat(list(roots))
-    return _triangle(stacked) if is_tall(*stacked.shape) else stacked
+def combine(reductions: Sequence[Tensor]) -> Tensor:
+    stacked = torch.cat(list(reductions))
+    return _r_factor(stacked) if is_tall(*stacked.shape) else stacked
 
 
 def _from_gram(chunks: Chunks) -> Tensor | None:
@@ -51,18 +51,18 @@ def _from_gram(chunks: Chunks) -> Tensor | None:
     return factor
 
 
-def root(chunks: Chunks, penalised: bool) -> Tensor:
+def reduce_rows(chunks: Chunks, penalised: bool) -> Tensor:
     """By Householder QR, or for a penalised and well-conditioned problem by the faster Gram matrix."""
     if not is_tall(len(chunks), chunks.width):
         return chunks.make(slice(0, len(chunks)))
     if penalised and (factor := _from_gram(chunks)) is not None:
         return factor
-    pile: list[Tensor] = []
-    for part in chunks.map(lambda chunk, _: _triangle(chunk) if is_tall(*chunk.shape) else chunk):
-        pile.append(part)
-        if sum(map(len, pile)) > 8 * chunks.width:
-            pile = [combine(pile)]
-    return combine(pile)
+    parts: list[Tensor] = []
+    for part in chunks.map(lambda chunk, _: _r_factor(chunk) if is_tall(*chunk.shape) else chunk):
+        parts.append(part)
+        if sum(map(len, parts)) > 8 * chunks.width:
+            parts = [combine(parts)]
+    return combine(parts)
 
 
 @dataclass(frozen=True)
@@ -90,12 +90,12 @@ class System:
 
 
 def standardise(
-    root: Tensor, n_rows: int, n_targets: int, intercept: bool, scaled: Tensor, shift: Tensor | float = 0.0
+    reduced: Tensor, n_rows: int, n_targets: int, intercept: bool, scaled: Tensor, shift: Tensor | float = 0.0
 ) -> System:
     """scaled: (T,) flags of the features to bring to variance 1 (divisor N). shift: (T,) what was taken from them."""
-    ones, width = root[:, 0] / n_rows**0.5, root.shape[1] - 1 - n_targets
-    mean = ones @ root[:, 1:] / n_rows**0.5
-    rest = (root[:, 1:] / n_rows**0.5).addr_(ones, mean, alpha=-1)
+    ones, width = reduced[:, 0] / n_rows**0.5, reduced.shape[1] - 1 - n_targets
+    mean = ones @ reduced[:, 1:] / n_rows**0.5
+    rest = (reduced[:, 1:] / n_rows**0.5).addr_(ones, mean, alpha=-1)
     spread = torch.linalg.vector_norm(rest, dim=0)
     if (extreme := ~((spread > 1e-140) & (spread < 1e140))).any():  # Their squares vanished or overflowed.
         peak = rest[:, extreme].abs().amax(dim=0).clamp(min=1e-300)
@@ -103,14 +103,14 @@ def standardise(
     spread, size = spread[:width], mean[:width].abs()
     spread = torch.where(is_constant(spread, mean[:width], shift), size * (not intercept), spread)
     if not intercept:
-        rest, mean = root[:, 1:] / n_rows**0.5, torch.zeros_like(mean)
+        rest, mean = reduced[:, 1:] / n_rows**0.5, torch.zeros_like(mean)
     gain = torch.where(spread > 0, torch.where(scaled, 1 / spread, 1.0), 0.0)
     z, y = rest[:, :width].mul_(gain), rest[:, width:]
     return System(z, y, ones if intercept else None, n_rows, mean[:width], gain, mean[width:])
 
 
-def squared_errors(root: Tensor, solutions: Tensor) -> Tensor:
-    """Σ (y - prediction)² over the root's rows. solutions: (P, 1 + T, K). Returns (P, K)."""
+def squared_errors(reduced: Tensor, solutions: Tensor) -> Tensor:
+    """Σ (y - prediction)² over the rows that were reduced. solutions: (P, 1 + T, K). Returns (P, K)."""
     count, width, n_targets = solutions.shape
-    predicted = root[:, :width] @ solutions.permute(1, 0, 2).reshape(width, -1)
-    return (predicted.view(len(root), count, n_targets) - root[:, None, -n_targets:]).square().sum(dim=0)
+    predicted = reduced[:, :width] @ solutions.permute(1, 0, 2).reshape(width, -1)
+    return (predicted.view(len(reduced), count, n_targets) - reduced[:, None, -n_targets:]).square().sum(dim=0)
