@@ -44,7 +44,7 @@ _OWN_FEATURES = {
 Bounds = float | list[float | None] | None
 
 
-class EnvConfig(TableConfig):
+class TDEnvConfig(TableConfig):
     name: Literal["random_walk", "boyan", "baird", "mountain_car", "cart_pole", "gymnasium", "table"] = key(
         "random_walk", "A built-in environment, a Gymnasium one, or the table of logged transitions at `path`."
     )
@@ -103,7 +103,7 @@ class ValueModelConfig(Section):
     hidden: Counts = key([64, 64], "Widths of the ReLU layers.", when={"name": ("mlp",)}, min_length=1, max_length=1000)
 
 
-class AgentConfig(Section):
+class TDAgentConfig(Section):
     name: Literal["td", "tdc", "lstd", "sarsa", "expected_sarsa", "q"] = key(
         "td",
         "td, tdc and lstd predict; the others control. Where there are actions the default is sarsa, or q for mlp.",
@@ -144,10 +144,10 @@ class TDConfig(TaskConfig):
     rivals: ClassVar[dict[str, str]] = {"steps": "episodes", "episodes": "steps"}
 
     task: Literal["td"]
-    env: EnvConfig = section(EnvConfig, "Where the transitions come from.")
+    env: TDEnvConfig = section(TDEnvConfig, "Where the transitions come from.")
     features: FeaturesConfig = section(FeaturesConfig, "How a state is represented.")
     model: ValueModelConfig = section(ValueModelConfig, "The value function.")
-    agent: AgentConfig = section(AgentConfig, "The update rule and the exploration.")
+    agent: TDAgentConfig = section(TDAgentConfig, "The update rule and the exploration.")
     episodes: Count | None = key(None, "Episodes that each member trains for. The default is 500.")
     steps: Count | None = key(None, "Steps, in place of episodes: 1,000 for baird and 50,000 for mlp by default.")
     give_up_steps: Count = key(

@@ -9,7 +9,7 @@ import numpy as np
 from fa_torch.arrays import Array, unnest
 from fa_torch.compiled.threads import n_threads
 from fa_torch.config.study import Study
-from fa_torch.config.td import CHAINS, EnvConfig, FeaturesConfig, TDConfig
+from fa_torch.config.td import CHAINS, FeaturesConfig, TDConfig, TDEnvConfig
 from fa_torch.devices import choose_device, require_memory
 from fa_torch.errors import UserError
 from fa_torch.models.description import Network
@@ -43,7 +43,7 @@ _STACK_BYTES = 2**29
 _GUESSED_EPISODE = 200  # Steps, to weigh a GPU against the CPU.
 
 
-def _environment(config: EnvConfig, features: FeaturesConfig, frame: "pd.DataFrame | None") -> EnvDescription:
+def _environment(config: TDEnvConfig, features: FeaturesConfig, frame: "pd.DataFrame | None") -> EnvDescription:
     if config.name == "table":
         from fa_torch.td.environments.logs import read_log
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.config.td import EnvConfig
+from fa_torch.config.td import TDEnvConfig
 from fa_torch.errors import UserError
 from fa_torch.features.space import StateSpace, StateVariable
 from fa_torch.td.environments import dynamics
@@ -45,7 +45,7 @@ def _chain(kind: int, states: int, moves: int, nominal: bool = False) -> tuple[S
     return [StateVariable("state", 1, states, whole=True, nominal=nominal)], CompiledEnv(kind, states, moves)
 
 
-def describe_built_in(config: EnvConfig) -> EnvDescription:
+def describe_built_in(config: TDEnvConfig) -> EnvDescription:
     if config.name == "random_walk":
         return EnvDescription(*_chain(dynamics.WALK, config.states, 2 * config.jump))
     if config.name == "boyan":  # Boyan 2002. The features interpolate between states 12, 8, 4 and 0.
@@ -77,7 +77,7 @@ def _random_states(factory: GymnasiumFactory, actions: range, size: int) -> Arra
     return np.array(states)
 
 
-def describe_gymnasium(config: EnvConfig) -> EnvDescription:
+def describe_gymnasium(config: TDEnvConfig) -> EnvDescription:
     """Make the environment once, to learn its spaces and to refuse what cannot be used."""
     gymnasium, factory = import_gymnasium(), GymnasiumFactory(config)
     env, name = factory.make(), factory.name

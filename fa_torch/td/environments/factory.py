@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fa_torch.config.td import EnvConfig
+from fa_torch.config.td import TDEnvConfig
 from fa_torch.errors import UserError
 from fa_torch.features.space import StateVariable
 from fa_torch.imports import find, load_module
@@ -33,7 +33,7 @@ def import_gymnasium() -> Any:
 
 @dataclass(frozen=True)
 class GymnasiumFactory:
-    config: EnvConfig
+    config: TDEnvConfig
     # Workers never ran the user's script, so they are sent the ID's entry in the registry, or the user's function.
     registered: Any = None
     function: Callable[..., Any] | None = None

@@ -1,4 +1,4 @@
-"""A table of logged transitions, as an environment that plays them back."""
+"""A table of logged transitions, as an environment that replays them."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -8,7 +8,7 @@ import xxhash
 
 from fa_torch import limits
 from fa_torch.arrays import Array
-from fa_torch.config.td import EnvConfig, FeaturesConfig
+from fa_torch.config.td import FeaturesConfig, TDEnvConfig
 from fa_torch.data.constancy import is_constant
 from fa_torch.data.tables import Table, read_table
 from fa_torch.errors import UserError
@@ -61,7 +61,7 @@ def _terminal(table: Table, name: str | None) -> Array:
     return np.asarray(flags == 1)
 
 
-def _column_pairs(table: Table, config: EnvConfig) -> list[tuple[str, str]]:
+def _column_pairs(table: Table, config: TDEnvConfig) -> list[tuple[str, str]]:
     usable = table.inputs([])
     names = config.state or [name for name in usable if f"next_{name}" in usable]
     if not names:
@@ -126,7 +126,7 @@ def _rows(table: Table, rows: Array) -> Table:
     return replace(table, cells=[column.take(rows) for column in table.cells], rows=table.rows[rows])
 
 
-def read_log(config: EnvConfig, features: FeaturesConfig, frame: "pd.DataFrame | None") -> EnvDescription:
+def read_log(config: TDEnvConfig, features: FeaturesConfig, frame: "pd.DataFrame | None") -> EnvDescription:
     if frame is None and config.path is None:
         raise UserError("env.name: table needs env.path, a table of logged transitions.")
     table = read_table(frame if frame is not None else str(config.path), config, section="env")

@@ -8,7 +8,7 @@ import torch
 
 from fa_torch.arrays import Array, State, nest, unnest
 from fa_torch.config.fit import FitConfig
-from fa_torch.config.td import AgentConfig
+from fa_torch.config.td import TDAgentConfig
 from fa_torch.features.maps import dense_encoder, dense_features, encode_dense_rows
 from fa_torch.models.description import Network
 from fa_torch.online.networks import AgentNetworks
@@ -40,7 +40,7 @@ def neural_bytes(problem: TDProblem) -> int:
 
 
 def value_workload(
-    sizes: Sequence[int], weights: Array, precision: str, device: torch.device = CPU, agent: AgentConfig | None = None
+    sizes: Sequence[int], weights: Array, precision: str, device: torch.device = CPU, agent: TDAgentConfig | None = None
 ) -> Workload:
     """Networks with weights (M, P), whose loss is on the value of the action taken. To predict, no agent is needed."""
     huber = agent is not None and agent.loss == "huber"
