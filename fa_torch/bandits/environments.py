@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.bandits.inputs import Input
+from fa_torch.bandits.inputs import ContextInput
 from fa_torch.bandits.vectors import InputTable, check_magnitudes
 from fa_torch.compiled.jit import kernel, part
 from fa_torch.compiled.simd import dot
 from fa_torch.compiled.streams import below, bits_at, normal, stream_keys, uniform
-from fa_torch.config.bandit import EnvConfig
+from fa_torch.config.bandit import BanditEnvConfig
 from fa_torch.data.dataset import from_table
 from fa_torch.data.tables import read_table
 from fa_torch.errors import UserError
@@ -28,10 +28,10 @@ class Rounds(NamedTuple):
     rewards: Array  # (M, n, A), of which an agent sees only the arm that it plays.
 
 
-class Environment(ABC):
+class BanditEnvironment(ABC):
     """It has no state: any stretch of any seed's rounds can be drawn at any time."""
 
-    inputs: list[Input]
+    inputs: list[ContextInput]
     arms: list[str]
     fingerprint = ""
     note = ""
@@ -60,12 +60,15 @@ def _ads(keys: Array, start: int, rates: Array, stream: Array, x: Array, expecte
                 expected[m, t, arm], rewards[m, t, arm] = rates[arm, page], luck < rates[arm, page]
 
 
-class Ads(Environment):
+class AdsEnvironment(BanditEnvironment):
     """An article is in one of two newspapers and on one of two topics, and the reader may click on the ad."""
 
-    def __init__(self, config: EnvConfig) -> None:
+    def __init__(self, config: BanditEnvConfig) -> None:
         self._rates = np.array(config.click_rates, dtype=np.float64)
-        self.inputs = [Input("raw", "newspaper"), Input("raw", "topic")]  # 1 stands for WSJ, and for sports.
+        self.inputs = [
+            ContextInput("raw", "newspaper"),
+            ContextInput("raw", "topic"),
+        ]  # 1 stands for WSJ, and for sports.
         self.arms = [f"ad{arm}" for arm in range(len(self._rates))]
 
     @property
@@ -95,12 +98,12 @@ def _synthetic(
             expected[t, arm], rewards[t, arm] = mean, mean + luck
 
 
-class Synthetic(Environment):
+class SyntheticEnvironment(BanditEnvironment):
     """Uniform contexts of variance 1. An arm pays (1 - c) θ·x + c ((v·x)² - 1)/√2 for unit vectors θ and v."""
 
-    def __init__(self, config: EnvConfig) -> None:
+    def __init__(self, config: BanditEnvConfig) -> None:
         self._config = config
-        self.inputs = [Input("number" if config.standardize else "raw", f"x{j}") for j in range(config.features)]
+        self.inputs = [ContextInput("number" if config.standardize else "raw", f"x{j}") for j in range(config.features)]
         self.arms = [f"arm{arm}" for arm in range(config.arms)]
 
     def rounds(self, seeds: list[int], start: int, stop: int) -> Rounds:
@@ -135,10 +138,10 @@ def _passes(keys: Array, start: int, count: int, rows: Array) -> None:
             rows[m, t] = _shuffled(bits_at(keys[m], (start + t) // count), (start + t) % count, count)
 
 
-class Labelled(Environment):
+class TableEnvironment(BanditEnvironment):
     """Shuffled passes over a table. The arm of a row's class pays 1, and the others 0."""
 
-    def __init__(self, config: EnvConfig, frame: "pd.DataFrame | None") -> None:
+    def __init__(self, config: BanditEnvConfig, frame: "pd.DataFrame | None") -> None:
         if frame is None and config.path is None:
             raise UserError("env.path is required: name the table to play.")
         assert config.target is not None
@@ -164,9 +167,9 @@ class Labelled(Environment):
         return Rounds(self._table.vectors(rows), paid, paid)
 
 
-def make_environment(config: EnvConfig, frame: "pd.DataFrame | None" = None) -> Environment:
+def make_environment(config: BanditEnvConfig, frame: "pd.DataFrame | None" = None) -> BanditEnvironment:
     if config.name == "table":
-        return Labelled(config, frame)
+        return TableEnvironment(config, frame)
     if frame is not None:
         raise UserError(f"env.name: {config.name} would not use the DataFrame. Set env.name: table and env.target.")
-    return Ads(config) if config.name == "ads" else Synthetic(config)
+    return AdsEnvironment(config) if config.name == "ads" else SyntheticEnvironment(config)

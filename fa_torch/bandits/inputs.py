@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 Vector = Any  # One context, as an array.array of float64, which is quicker to make and fill than NumPy's.
 
 
-class Input(NamedTuple):
+class ContextInput(NamedTuple):
     """A number is NaN where its key is missing, and `raw` is a number that is never scaled. The rest are 0 or 1."""
 
     kind: Literal["number", "raw", "level", "missing", "present"]

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from fa_torch.arrays import Array, State, nest, unnest
-from fa_torch.bandits.agent import Agent
-from fa_torch.bandits.environments import Environment
+from fa_torch.bandits.agents.base import BanditAgent
+from fa_torch.bandits.environments import BanditEnvironment
 from fa_torch.compiled.jit import kernel
 from fa_torch.compiled.threads import spread
 from fa_torch.study.results import Curve
@@ -38,20 +38,20 @@ def _gather(expected: Array, rewards: Array, arms: Array, done: int, steps: Arra
 
 
 class Simulation:
-    def __init__(self, agent: Agent, environment: Environment, seconds: float, saved: list[int]) -> None:
+    def __init__(self, agent: BanditAgent, environment: BanditEnvironment, seconds: float, saved: list[int]) -> None:
         """seconds: a guess at one member's round. saved: the members whose agents the outcome holds."""
         self._agent, self._environment, self._saved = agent, environment, saved
-        self._rounds, self._done, count = agent.problem.rounds, 0, len(agent.seeds)
+        self._rounds, self._done, count = agent.spec.rounds, 0, len(agent.seeds)
         self._steps = np.unique(-(-np.arange(1, _POINTS + 1) * self._rounds // _POINTS))
         self._sums, self._points = np.zeros((count, 2)), np.zeros((count, 2, len(self._steps)))
-        self._seconds = seconds * count + (1e-4 if agent.in_step else 0.0)
+        self._seconds = seconds * count + (1e-4 if agent.lockstep else 0.0)
         self._piece = max(16, _PIECE_VALUES // (len(environment.inputs) + 2 * len(environment.arms)))
-        if agent.in_step:
+        if agent.lockstep:
             self._piece = max(16, min(self._piece, 32 * self._piece // count))
 
     @property
     def device(self) -> torch.device:
-        return torch.device(self._agent.problem.device)
+        return torch.device(self._agent.spec.device)
 
     @property
     def engine(self) -> str:
@@ -69,7 +69,7 @@ class Simulation:
             for m in range(first, last):
                 self._play(slice(m, m + 1), stop)
 
-        if self._agent.in_step:
+        if self._agent.lockstep:
             self._play(slice(0, count), stop)
         else:
             spread(one_by_one, count, self._seconds * (stop - self._done))

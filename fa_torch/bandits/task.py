@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from fa_torch.arrays import unnest
-from fa_torch.bandits.agent import Problem, kind_of, make_agent, shape
-from fa_torch.bandits.environments import Environment, make_environment
-from fa_torch.bandits.saved import SavedAgent
+from fa_torch.bandits.agents.base import BanditSpec, agent_class, make_agent, shape
+from fa_torch.bandits.agents.saved import SavedAgent
+from fa_torch.bandits.environments import BanditEnvironment, make_environment
 from fa_torch.bandits.simulation import Simulation
 from fa_torch.config import keys
 from fa_torch.config.bandit import BanditConfig
@@ -36,20 +36,20 @@ class BanditTask(Task[BanditConfig]):
 
     def __init__(self, study: Study[BanditConfig], frame: "pd.DataFrame | None") -> None:
         super().__init__(study)
-        known: dict[str, Environment] = {}
-        self._environments: list[Environment] = []
-        self._problems: list[Problem] = []
+        known: dict[str, BanditEnvironment] = {}
+        self._environments: list[BanditEnvironment] = []
+        self._specs: list[BanditSpec] = []
         self._costs: list[tuple[float, float]] = []
         for config in (setting.config for setting in self.settings):
             if (name := repr(config.env)) not in known:
                 known[name] = make_environment(config.env, frame)
             found = known[name]
             n_contexts = found.n_contexts if config.agent.name == "ucb" else 0
-            problem = Problem(found.inputs, len(found.arms), config.rounds, n_contexts, precision=config.precision)
-            cost = kind_of(config.agent).cost(config.agent, problem)
+            spec = BanditSpec(found.inputs, len(found.arms), config.rounds, n_contexts, precision=config.precision)
+            cost = agent_class(config.agent).cost(config.agent, spec)
             require_memory(2 * cost[0], "one agent", "Use fewer arms or inputs, or lower agent.hidden or agent.replay.")
             self._environments.append(found)
-            self._problems.append(problem)
+            self._specs.append(spec)
             self._costs.append(cost)
         self.fingerprint = "".join(found.fingerprint for found in known.values())
         self.notes = list(dict.fromkeys(found.note for found in known.values() if found.note))
@@ -81,9 +81,9 @@ class BanditTask(Task[BanditConfig]):
     def build(self, members: list[int]) -> Stack:
         own = [self.members[place] for place in members]
         setting = own[0].setting
-        problem = replace(self._problems[setting], device=self._device(setting), engine=self.config.engine)
+        spec = replace(self._specs[setting], device=self._device(setting), engine=self.config.engine)
         configs = [self.settings[member.setting].config.agent for member in own]
-        agent = make_agent(configs, [member.seed for member in own], problem)
+        agent = make_agent(configs, [member.seed for member in own], spec)
         saved = [m for m, member in enumerate(own) if member.seed == self.config.seed]
         return Simulation(agent, self._environments[setting], self._costs[setting][1], saved)
 

@@ -32,7 +32,7 @@ EPSILON = 0.05
 Rates = Annotated[list[Probability], Field(min_length=4, max_length=4)]
 
 
-class EnvConfig(TableConfig):
+class BanditEnvConfig(TableConfig):
     name: Literal["ads", "linear", "table"] = key("ads", "The environment. With a `path`, the default is table.")
     standardize: bool = key(True, "Let agents centre and scale numbers, by the contexts that they have met.")
     target: Name | None = key(None, "The column of classes, each of which is an arm.", when=_TABLE)
@@ -53,7 +53,7 @@ class EnvConfig(TableConfig):
     nonlinear: Probability = key(0.0, "Share of the expected reward that is quadratic in the context.", when=_SYNTHETIC)
 
 
-class AgentConfig(Section):
+class BanditAgentConfig(Section):
     name: Literal["linucb", "lints", "ucb", "neural", "greedy", "uniform"] = key("linucb", "The agent.")
     explore: Literal["squarecb", "epsilon", "ucb", "ts"] = key(
         "squarecb", "Inverse-gap weighting, ε-greedy, NeuralUCB or NeuralTS.", when=_NEURAL
@@ -109,8 +109,8 @@ class AgentConfig(Section):
 
 class BanditConfig(TaskConfig):
     task: Literal["bandit"]
-    env: EnvConfig = section(EnvConfig, "Where contexts and rewards come from.")
-    agent: AgentConfig = section(AgentConfig, "What chooses the arms.")
+    env: BanditEnvConfig = section(BanditEnvConfig, "Where contexts and rewards come from.")
+    agent: BanditAgentConfig = section(BanditAgentConfig, "What chooses the arms.")
     rounds: Count = key(10_000, "Decisions that each member makes.")
 
     def defaults(self) -> dict[str, Any]:
@@ -139,7 +139,7 @@ class BanditConfig(TaskConfig):
 class LiveConfig(Section):
     """The keywords of `Bandit`, which documents them."""
 
-    agent: AgentConfig = section(AgentConfig, "What chooses the arms.")
+    agent: BanditAgentConfig = section(BanditAgentConfig, "What chooses the arms.")
     reward_window: Annotated[float, Field(ge=0, allow_inf_nan=True)] = 600.0
     default_reward: Annotated[float, Field(ge=-limits.MAGNITUDE, le=limits.MAGNITUDE)] = 0.0
     feedback: Literal["auto", "clicks", "all"] = "auto"

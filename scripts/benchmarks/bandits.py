@@ -18,7 +18,7 @@ import torch
 from timing import main, show, study, timed
 
 from fa_torch.bandits.environments import make_environment
-from fa_torch.config.bandit import AgentConfig, EnvConfig
+from fa_torch.config.bandit import BanditAgentConfig, BanditEnvConfig
 
 CORES = torch.get_num_threads()
 TABLES = {  # File, columns, the label's column, rounds.
@@ -38,7 +38,7 @@ EXPLORERS = {
 
 def draw(env, seeds, rounds):
     """For each seed, (contexts, expected rewards, rewards)."""
-    return list(zip(*make_environment(EnvConfig(**env)).rounds(list(range(seeds)), 0, rounds), strict=True))
+    return list(zip(*make_environment(BanditEnvConfig(**env)).rounds(list(range(seeds)), 0, rounds), strict=True))
 
 
 def on_all_cores(work, jobs, warm=None):
@@ -115,7 +115,7 @@ def linucb(features, targets=(None, None), seeds=200, rounds=5000, arms=10):
 def plain_loop(job):
     """The neural agent's defaults, as one would write them with nn.Sequential and fused AdamW. Returns the regret."""
     seed, (x, expected, rewards) = job
-    config, rng = AgentConfig(), np.random.default_rng(seed)
+    config, rng = BanditAgentConfig(), np.random.default_rng(seed)
     torch.manual_seed(seed)
     (count, width), n_arms = x.shape, rewards.shape[1]
     net = torch.nn.Sequential(torch.nn.Linear(width, 100), torch.nn.ReLU(), torch.nn.Linear(100, n_arms))
@@ -127,9 +127,9 @@ def plain_loop(job):
         with torch.no_grad():
             scores = net(inputs[t]).sigmoid().numpy() + config.alpha * 0.4 / np.sqrt(plays)
         best = scores.argmax()
-        chances = 1 / (n_arms + config.gamma * np.sqrt(n_arms * t) / 0.4 * (scores[best] - scores))
-        chances[best] += 1 - chances.sum()
-        arm = min(n_arms - 1, int(chances.cumsum().searchsorted(rng.random())))
+        probabilities = 1 / (n_arms + config.gamma * np.sqrt(n_arms * t) / 0.4 * (scores[best] - scores))
+        probabilities[best] += 1 - probabilities.sum()
+        arm = min(n_arms - 1, int(probabilities.cumsum().searchsorted(rng.random())))
         arms[t], paid[t], plays[arm] = arm, rewards[t, arm], plays[arm] + 1
         regret += expected[t].max() - expected[t, arm]
         rows = torch.randint(t + 1, (config.replay.batch_size,))
@@ -169,7 +169,7 @@ def quality(name, seeds=10):
         show(
             agent, seconds, f"{found['regret']:.0f} mistakes ({found['regret_low']:.0f} to {found['regret_high']:.0f})"
         )
-    numeric = [entry.is_number for entry in make_environment(EnvConfig(**env)).inputs]
+    numeric = [entry.is_number for entry in make_environment(BanditEnvConfig(**env)).inputs]
     with tempfile.TemporaryDirectory() as folder:
         for seed, (x, _, rewards) in enumerate(draw(env, seeds, rounds)):
             x = np.where(numeric, (x - x.mean(axis=0)) / x.std(axis=0).clip(min=1e-12), x)

@@ -4,10 +4,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fa_torch.bandits.environments import make_environment
-from fa_torch.config.bandit import EnvConfig
+from fa_torch.config.bandit import BanditEnvConfig
 
 FRAME = pd.DataFrame({"row": range(37), "label": ["a", "b", "c"] * 12 + ["a"]})
-CONFIGS = [EnvConfig(), EnvConfig(name="linear", nonlinear=0.5), EnvConfig(name="table", target="label")]
+CONFIGS = [
+    BanditEnvConfig(),
+    BanditEnvConfig(name="linear", nonlinear=0.5),
+    BanditEnvConfig(name="table", target="label"),
+]
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config.name)
@@ -29,7 +33,9 @@ def test_a_table_is_played_in_shuffled_passes_and_pays_for_the_class():
 
 def test_ads_are_clicked_at_their_rates():
     rates = [[0.1, 0.2, 0.3, 0.4], [0.9, 0.7, 0.5, 0.0]]
-    x, expected, rewards = (part[0] for part in make_environment(EnvConfig(click_rates=rates)).rounds([0], 0, 40_000))
+    x, expected, rewards = (
+        part[0] for part in make_environment(BanditEnvConfig(click_rates=rates)).rounds([0], 0, 40_000)
+    )
     for page, context in enumerate([(0, 0), (0, 1), (1, 0), (1, 1)]):
         own = (x == context).all(axis=1)
         assert own.mean() == pytest.approx(0.25, abs=0.01)
@@ -39,7 +45,7 @@ def test_ads_are_clicked_at_their_rates():
 
 def test_synthetic_rewards_are_linear_with_the_stated_noise():
     x, expected, rewards = (
-        part[0] for part in make_environment(EnvConfig(name="linear", noise=2)).rounds([0], 0, 20_000)
+        part[0] for part in make_environment(BanditEnvConfig(name="linear", noise=2)).rounds([0], 0, 20_000)
     )
     weights = np.linalg.lstsq(x, expected)[0]
     assert_allclose(x @ weights, expected, atol=1e-10)

@@ -6,19 +6,19 @@ from time import monotonic, time
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from fa_torch import limits
-from fa_torch.bandits.exploration import CHANCE, MEAN
+from fa_torch.bandits.agents.exploration import MEAN, PROBABILITY
+from fa_torch.bandits.agents.saved import SavedAgent
 from fa_torch.bandits.live import checks
 from fa_torch.bandits.live.checks import Action
 from fa_torch.bandits.live.log import DECISION_ID, MemoryLog
-from fa_torch.bandits.live.worker import Offer, Worker, model_name, read_config
-from fa_torch.bandits.saved import SavedAgent
+from fa_torch.bandits.live.worker import LiveWorker, Offer, model_name, read_config
 from fa_torch.config.text import plain
 from fa_torch.errors import UserError
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Place = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 _RECENT = 4096  # Decisions whose vectors are kept, so that a prompt reward needs no look-up.
 
 
@@ -48,7 +48,7 @@ class Bandit:
         self,
         actions: Iterable[Action] | None = None,
         agent: Mapping[str, Any] | str | None = None,
-        store: Place | None = None,
+        store: PathLike | None = None,
         *,
         reward_window: float | None = None,
         default_reward: float | None = None,
@@ -63,11 +63,11 @@ class Bandit:
         given |= {"feedback": feedback, "max_inputs": max_inputs, "history": history, "seed": seed, "fsync": fsync}
         keywords = plain({name: value for name, value in given.items() if value is not None})
         names = None if actions is None else checks.actions(actions)
-        self._worker = Worker(names, None if store is None else checks.path(store, "store"), keywords, _start)
+        self._worker = LiveWorker(names, None if store is None else checks.path(store, "store"), keywords, _start)
         self._recent: dict[str, tuple[Any, ...]] = {}
 
     @classmethod
-    def from_run(cls, run: Place, **keywords: Any) -> Self:
+    def from_run(cls, run: PathLike, **keywords: Any) -> Self:
         """Start from the best agent of a simulated run. `agent` may change its alpha, gamma, epsilon and delta."""
         if "setting" in keywords:
             raise UserError("setting: a bandit run saves only its best setting's agent. Train that setting alone.")
@@ -112,7 +112,7 @@ class Bandit:
             number, arm, context, x, inputs = recent
             position, model = worker.log.add_reward(decision_id, number, reward), worker.model
             if position == model.counts.seen + 1:  # Otherwise other workers' rewards come first, at the next reading.
-                model.take_reward(number, arm, context, reward, x if inputs is model.vocabulary.inputs else None)
+                model.learn_reward(number, arm, context, reward, x if inputs is model.vocabulary.inputs else None)
                 model.counts.seen = position
 
     def _find(self, decision_id: Any) -> tuple[Any, ...]:
@@ -135,26 +135,26 @@ class Bandit:
             raise UserError("Every action is retired. Add one with add_action.")
         return self._worker.offer if actions is None else self._worker.offer_of(actions)
 
-    def _weigh(self, context: Any, actions: Iterable[Action] | None, row: int) -> dict[Action, float]:
+    def _arm_scores(self, context: Any, actions: Iterable[Action] | None, row: int) -> dict[Action, float]:
         worker = self._worker
         with worker.lock:
             worker.catch_up(eager=True)
             offer, agent = self._offer(actions), worker.model.agent
             agent.decide(worker.model.vocabulary.read(context)[1], offer.arms)
-            values = agent.sheets[0, row, offer.arms if row == MEAN else slice(len(offer.arms))]
+            values = agent.arm_scores[0, row, offer.arms if row == MEAN else slice(len(offer.arms))]
             return dict(zip(offer.names, values.tolist(), strict=True))
 
     def probabilities(
         self, context: Mapping[str, Any] | None = None, actions: Iterable[Action] | None = None
     ) -> dict[Action, float]:
         """What `act` would draw from now. Nothing is logged."""
-        return self._weigh(context, actions, CHANCE)
+        return self._arm_scores(context, actions, PROBABILITY)
 
     def estimates(
         self, context: Mapping[str, Any] | None = None, actions: Iterable[Action] | None = None
     ) -> dict[Action, float]:
         """The reward that the model expects of each action. Nothing is logged."""
-        return self._weigh(context, actions, MEAN)
+        return self._arm_scores(context, actions, MEAN)
 
     @property
     def actions(self) -> list[Action]:
@@ -168,7 +168,7 @@ class Bandit:
         worker, name = self._worker, checks.action(action)
         with worker.lock:
             with worker.log.transaction():
-                worker.enrol([name], "added")
+                worker.register_arms([name], "added")
                 worker.log.set_arm(name, "added")
             worker.catch_up()
 
@@ -184,7 +184,7 @@ class Bandit:
             worker.log.set_arm(worker.names[worker.places[str(name)]], "retired")
             worker.catch_up()
 
-    def learn_from(self, table: "Place | pd.DataFrame", **options: Any) -> int:
+    def learn_from(self, table: "PathLike | pd.DataFrame", **options: Any) -> int:
         """Learn from logged rounds, and return how many were new. A known table or decision_id adds none.
 
         options: the keys of an offpolicy config's `data`, such as action="item", reward="click".
@@ -193,7 +193,7 @@ class Bandit:
 
         return import_table(self._worker, table, options)
 
-    def export(self, path: Place | None = None) -> "pd.DataFrame":
+    def export(self, path: PathLike | None = None) -> "pd.DataFrame":
         """The log as a table that `task: offpolicy` reads. With a path, also write it as CSV or Parquet."""
         from fa_torch.bandits.live.tables import export_table
 

@@ -11,13 +11,13 @@ from fa_torch.errors import UserError
 
 DECISION_ID = re.compile(r"([0-9a-f]{12})-([1-9][0-9]{0,17})")  # A tag and a number.
 # listed: by some worker's `actions`. added: by add_action, for every worker. known: only from an imported table.
-Standing = Literal["listed", "added", "known", "retired"]
+ArmStatus = Literal["listed", "added", "known", "retired"]
 # A decision's number, arm and context, its reward or None for none in time, whether it was imported,
 # and the number of an earlier imported decision whose default reward it replaces, or 0.
 Event = tuple[int, int, Context, float | None, bool, int]
 
 
-class Row(NamedTuple):
+class DecisionRow(NamedTuple):
     number: int
     tag: str  # Of the process that made it. With the number, it is the decision's ID. See also `add_imported`.
     time: float
@@ -34,7 +34,7 @@ class ImportedRow(NamedTuple):
     reward: float
 
 
-class Head(NamedTuple):
+class LogHead(NamedTuple):
     rewards: int  # The number of the last reward,
     decisions: int  # and of the last decision.
     arms: int  # A count that rises whenever the arms change.
@@ -49,20 +49,20 @@ def repeated(decision_id: str) -> UserError:
     return UserError(f"The decision {decision_id} already has a reward, which stands.")
 
 
-class Log(ABC):
+class EventLog(ABC):
     """Decisions and rewards are each numbered from 1, in the order in which they were recorded."""
 
     dropped = 0  # Decisions up to this one are no longer held.
 
     @abstractmethod
-    def head(self) -> Head: ...
+    def head(self) -> LogHead: ...
 
     @abstractmethod
-    def arms(self) -> list[tuple[Action, Standing]]:
+    def arms(self) -> list[tuple[Action, ArmStatus]]:
         """In the order of their places, which never change."""
 
     @abstractmethod
-    def set_arm(self, name: Action, standing: Standing) -> None: ...
+    def set_arm(self, name: Action, standing: ArmStatus) -> None: ...
 
     @abstractmethod
     def add_decision(
@@ -74,7 +74,7 @@ class Log(ABC):
         """Refuses a second reward."""
 
     @abstractmethod
-    def find(self, number: int) -> Row | None: ...
+    def find(self, number: int) -> DecisionRow | None: ...
 
     @abstractmethod
     def has_decision(self, tag: str, number: int) -> bool: ...
@@ -100,7 +100,7 @@ class Log(ABC):
         """By decision: the rewards in (seen, rewards], and the decisions in (settled, expired] with none so far."""
 
     @abstractmethod
-    def rows(self) -> list[Row]: ...
+    def rows(self) -> list[DecisionRow]: ...
 
     @abstractmethod
     def get(self, name: str) -> Any:
@@ -113,26 +113,26 @@ class Log(ABC):
         return nullcontext()
 
 
-class MemoryLog(Log):
+class MemoryLog(EventLog):
     """The latest decisions of one process. It learns each reward at once, so `events` never lists one."""
 
     def __init__(self, history: int) -> None:
         self.history = history
         self._rows: dict[int, tuple[Any, ...]] = {}
         self._rewards: dict[int, float] = {}
-        self._arms: dict[str, tuple[Action, Standing]] = {}
+        self._arms: dict[str, tuple[Action, ArmStatus]] = {}
         self._values: dict[str, Any] = {}
         self._imported: dict[str, ImportedRow] = {}
         self._dropped_tags: set[str] = set()
         self._n_rewards = self._n_decisions = self._n_changes = 0
 
-    def head(self) -> Head:
-        return Head(self._n_rewards, self._n_decisions, self._n_changes)
+    def head(self) -> LogHead:
+        return LogHead(self._n_rewards, self._n_decisions, self._n_changes)
 
-    def arms(self) -> list[tuple[Action, Standing]]:
+    def arms(self) -> list[tuple[Action, ArmStatus]]:
         return list(self._arms.values())
 
-    def set_arm(self, name: Action, standing: Standing) -> None:
+    def set_arm(self, name: Action, standing: ArmStatus) -> None:
         self._arms[str(name)] = name, standing
         self._n_changes += 1
 
@@ -150,8 +150,12 @@ class MemoryLog(Log):
         self._n_rewards += 1
         return self._n_rewards
 
-    def find(self, number: int) -> Row | None:
-        return Row._make((number, *self._rows[number], self._rewards.get(number))) if number in self._rows else None
+    def find(self, number: int) -> DecisionRow | None:
+        return (
+            DecisionRow._make((number, *self._rows[number], self._rewards.get(number)))
+            if number in self._rows
+            else None
+        )
 
     def has_decision(self, tag: str, number: int) -> bool:
         return self._rows[number][0] == tag if number in self._rows else tag in self._dropped_tags
@@ -179,7 +183,7 @@ class MemoryLog(Log):
             self._rewards.pop(number, None)
             self.dropped = number
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[DecisionRow]:
         return [row for row in map(self.find, self._rows) if row]
 
     def get(self, name: str) -> Any:

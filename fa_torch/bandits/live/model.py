@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load, save
 
-from fa_torch.bandits.agent import Agent, Problem, kind_of, make_agent
-from fa_torch.bandits.inputs import Input, Vector
+from fa_torch.bandits.agents.base import BanditAgent, BanditSpec, agent_class, make_agent
+from fa_torch.bandits.agents.saved import SavedAgent
+from fa_torch.bandits.inputs import ContextInput, Vector
 from fa_torch.bandits.live.checks import Context
 from fa_torch.bandits.live.feedback import FeedbackPattern
-from fa_torch.bandits.live.log import Event, Head, Log
+from fa_torch.bandits.live.log import Event, EventLog, LogHead
 from fa_torch.bandits.live.vocabulary import Vocabulary
 from fa_torch.bandits.outliers import ExtremeRewards
-from fa_torch.bandits.saved import SavedAgent
 from fa_torch.config.bandit import LiveConfig
 from fa_torch.config.online import ReplayConfig
 
@@ -30,7 +30,7 @@ _AT_ONCE = ReplayConfig(start=1, size=1)
 
 
 @dataclass(slots=True)
-class Counts:
+class LogPosition:
     seen: int = 0
     settled: int = 0
     defaulted: int = 0  # The last decision to have got its default reward.
@@ -52,8 +52,8 @@ def most_inputs(config: LiveConfig) -> int:
 
 def check_size(config: LiveConfig, n_arms: int) -> None:
     """Refuse now an agent that would be past a limit once all of its inputs are taken."""
-    inputs = [Input("number", str(place)) for place in range(most_inputs(config))]
-    n_bytes, _ = kind_of(config.agent).cost(config.agent, Problem(inputs, n_arms))
+    inputs = [ContextInput("number", str(place)) for place in range(most_inputs(config))]
+    n_bytes, _ = agent_class(config.agent).cost(config.agent, BanditSpec(inputs, n_arms))
     if n_bytes > 2**28:
         from fa_torch.devices import require_memory
 
@@ -64,31 +64,31 @@ def check_size(config: LiveConfig, n_arms: int) -> None:
 
 def warm_up(config: LiveConfig) -> None:
     """Compile or load the kernels now, on a model of no consequence, so that no request waits for them."""
-    model = Model(config.model_copy(update={"agent": config.agent.model_copy(update={"replay": _AT_ONCE})}), 2)
-    model.agent.decide(model.vocabulary.encode({})[0], model.agent.every_arm)
+    model = LiveModel(config.model_copy(update={"agent": config.agent.model_copy(update={"replay": _AT_ONCE})}), 2)
+    model.agent.decide(model.vocabulary.encode({})[0], model.agent.all_arms)
     for settled in (0, 1):
         model.counts.settled = settled
-        model.take_reward(1, 0, {"x": 1.0}, 1.0)
+        model.learn_reward(1, 0, {"x": 1.0}, 1.0)
 
 
-class Model:
+class LiveModel:
     def __init__(self, config: LiveConfig, n_arms: int, start: SavedAgent | None = None) -> None:
         self._config, self._default = config, config.default_reward
         inputs = start.inputs if start else []
         most = max(most_inputs(config), len(inputs) + _SPARE_INPUTS if start else 0)
         self.vocabulary = Vocabulary(inputs, most, bounded=config.agent.name != "ucb")  # A table scales nothing.
         self.agent = self._new_agent(len(start.arms) if start else n_arms)
-        self.counts, self._feedback, self._extremes = Counts(), FeedbackPattern(), ExtremeRewards()
+        self.counts, self._feedback, self._extremes = LogPosition(), FeedbackPattern(), ExtremeRewards()
         if start:
             self.agent.restore(start.state)
-            self.counts = Counts(run_rounds=start.rounds, run=start.digest)
+            self.counts = LogPosition(run_rounds=start.rounds, run=start.digest)
         self.widen(n_arms)
 
-    def _new_agent(self, n_arms: int) -> Agent:
-        return make_agent([self._config.agent], [self._config.seed or 0], Problem(self.vocabulary.inputs, n_arms))
+    def _new_agent(self, n_arms: int) -> BanditAgent:
+        return make_agent([self._config.agent], [self._config.seed or 0], BanditSpec(self.vocabulary.inputs, n_arms))
 
     def widen(self, n_arms: int) -> None:
-        if n_arms > self.agent.problem.n_arms:
+        if n_arms > self.agent.spec.n_arms:
             self.agent = self.agent.reshaped(self.vocabulary.inputs, n_arms)
 
     def _encode_new(self, number: int, context: Context, x: Vector) -> Vector:
@@ -101,7 +101,7 @@ class Model:
         if dropped := vocabulary.observe_numbers(context, defaulted, sampled):
             self.agent = self.agent.without_number(vocabulary.inputs)
         if (dropped or not familiar) and vocabulary.meet(context, defaulted, first=not before):
-            self.agent = self.agent.reshaped(vocabulary.inputs, self.agent.problem.n_arms)
+            self.agent = self.agent.reshaped(vocabulary.inputs, self.agent.spec.n_arms)
             new_keys = context.keys() - {entry.key for entry in before}
             vocabulary.observe_numbers({key: context[key] for key in new_keys}, defaulted, sampled)
         return x if vocabulary.inputs is before else vocabulary.encode(context)[0]
@@ -131,7 +131,7 @@ class Model:
         x = self.vocabulary.as_of(context, number)
         self.agent.correct(x, arm, self._default, reward, self.counts.run_rounds + number)
 
-    def take_reward(self, number: int, arm: int, context: Context, reward: float, x: Vector = None) -> None:
+    def learn_reward(self, number: int, arm: int, context: Context, reward: float, x: Vector = None) -> None:
         """x: the context's vector, if it is still known and held nothing new."""
         feedback = self._feedback
         if feedback.in_order and number > feedback.latest:
@@ -143,14 +143,14 @@ class Model:
         else:
             self._learn(number, arm, context, reward, x)
 
-    def take_event(self, event: Event) -> None:
+    def learn_event(self, event: Event) -> None:
         number, arm, context, reward, imported, replaces = event
         counts = self.counts
         if reward is None:
             self._learn(number, arm, context, self._default)
             counts.settled = counts.defaulted = number
         elif not imported:
-            self.take_reward(number, arm, context, reward)
+            self.learn_reward(number, arm, context, reward)
         else:
             counts.imported += 1
             self._feedback.latest = max(self._feedback.latest, number)
@@ -159,18 +159,18 @@ class Model:
             else:
                 self._learn(number, arm, context, reward)
 
-    def last_overdue(self, head: Head) -> int:
+    def last_overdue(self, head: LogHead) -> int:
         """The last decision whose silence counts as the default reward without waiting for the window."""
         if self._config.feedback != "auto":
             return head.decisions if self._config.feedback == "clicks" else 0
         return self._feedback.last_overdue(head.decisions, self.counts.seen, self.counts.imported)
 
-    def read(self, log: Log, head: Head, expired: int) -> None:
+    def read(self, log: EventLog, head: LogHead, expired: int) -> None:
         """Learn the new rewards, and the default reward of unanswered decisions up to the one numbered `expired`."""
         counts = self.counts
         if head.rewards != counts.seen or expired > counts.settled:
             for event in log.events(counts.seen, head.rewards, counts.settled, expired):
-                self.take_event(event)
+                self.learn_event(event)
             counts.seen, counts.settled = head.rewards, max(counts.settled, expired)
 
     def snapshot(self) -> tuple[dict[str, Any], bytes]:
@@ -179,18 +179,18 @@ class Model:
             "feedback": asdict(self._feedback),
             "extremes": asdict(self._extremes),
             "vocabulary": self.vocabulary.state(),
-            "arms": self.agent.problem.n_arms,
+            "arms": self.agent.spec.n_arms,
         }
         return header, save({name: np.require(array, requirements="C") for name, array in self.agent.state().items()})
 
     def restore(self, header: dict[str, Any], arrays: bytes) -> None:
         """Take on a snapshot, but keep this worker's own random stream."""
         old = self.agent
-        self.counts = Counts(**header["counts"])
+        self.counts = LogPosition(**header["counts"])
         self._feedback, self._extremes = FeedbackPattern(**header["feedback"]), ExtremeRewards(**header["extremes"])
         self.vocabulary.restore(header["vocabulary"])
         self.agent = self._new_agent(header["arms"])
         self.agent.restore(load(arrays))
         self.agent.streams[:] = old.streams
         self._bound_rewards()
-        self.widen(old.problem.n_arms)
+        self.widen(old.spec.n_arms)

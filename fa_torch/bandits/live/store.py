@@ -12,7 +12,7 @@ import xxhash
 from pydantic_core import from_json, to_json
 
 from fa_torch.bandits.live.checks import Action, Context
-from fa_torch.bandits.live.log import Event, Head, ImportedRow, Log, Row, Standing, repeated
+from fa_torch.bandits.live.log import ArmStatus, DecisionRow, Event, EventLog, ImportedRow, LogHead, repeated
 from fa_torch.errors import UserError
 from fa_torch.storage.files import check_format
 
@@ -53,7 +53,7 @@ _LOG_IS_WHOLE = """
 """
 
 
-class Store(Log):
+class Store(EventLog):
     def __init__(self, path: Path, fsync: bool, verify: bool = False) -> None:
         """verify: check the whole file for damage, however large it is."""
         self.path, self._fsync = path.expanduser().absolute(), fsync
@@ -188,20 +188,20 @@ class Store(Log):
         with self._connection:
             yield
 
-    def head(self) -> Head:
-        return Head(
+    def head(self) -> LogHead:
+        return LogHead(
             *self._one(
                 "SELECT (SELECT ifnull(max(number), 0) FROM rewards), (SELECT ifnull(max(number), 0) FROM decisions),"
                 " (SELECT ifnull(sum(changes), 0) FROM arms)"
             )
         )
 
-    def arms(self) -> list[tuple[Action, Standing]]:
+    def arms(self) -> list[tuple[Action, ArmStatus]]:
         with self._reading():
             rows = self._run("SELECT name, standing FROM arms ORDER BY place").fetchall()
             return [(json.loads(name), standing) for name, standing in rows]
 
-    def set_arm(self, name: Action, standing: Standing) -> None:
+    def set_arm(self, name: Action, standing: ArmStatus) -> None:
         self._run(
             "INSERT INTO arms VALUES ((SELECT count(*) FROM arms), ?, ?, ?, 1) ON CONFLICT (key)"
             " DO UPDATE SET name = excluded.name, standing = excluded.standing, changes = changes + 1",
@@ -228,7 +228,7 @@ class Store(Log):
                 self.checkpoint()
         return number
 
-    def find(self, number: int) -> Row | None:
+    def find(self, number: int) -> DecisionRow | None:
         found = self._one(f"{_ROWS} WHERE d.number = ?", (number,))
         with self._reading():
             return _row(found) if found else None
@@ -255,7 +255,7 @@ class Store(Log):
             for number, arm, context, reward, imported, replaces in found:
                 yield number, arm, from_json(context), reward, imported, replaces
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[DecisionRow]:
         with self._reading():
             return [_row(found) for found in self._run(f"{_ROWS} ORDER BY d.number")]
 
@@ -290,5 +290,5 @@ def _checksum(header: dict[str, Any], arrays: bytes) -> int:
     return xxhash.xxh3_64_intdigest(arrays, xxhash.xxh3_64_intdigest(json.dumps(header).encode()))
 
 
-def _row(found: tuple[Any, ...]) -> Row:
-    return Row._make((*found[:6], from_json(found[6]), found[7]))
+def _row(found: tuple[Any, ...]) -> DecisionRow:
+    return DecisionRow._make((*found[:6], from_json(found[6]), found[7]))

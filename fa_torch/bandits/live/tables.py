@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fa_torch.bandits.live.log import DECISION_ID, ImportedRow, MemoryLog, Row, latest_plausible
+from fa_torch.bandits.live.log import DECISION_ID, DecisionRow, ImportedRow, MemoryLog, latest_plausible
 from fa_torch.bandits.live.store import Store
-from fa_torch.bandits.live.worker import Worker
-from fa_torch.bandits.logged import OWN_COLUMNS, Logged, read_logged, reused_id
-from fa_torch.bandits.logged_cells import PREFIX
+from fa_torch.bandits.live.worker import LiveWorker
+from fa_torch.bandits.logs.cells import PREFIX
+from fa_torch.bandits.logs.reader import OWN_COLUMNS, LoggedRounds, read_logged, reused_id
 from fa_torch.config.keys import from_keywords
 from fa_torch.config.offpolicy import LogConfig
 from fa_torch.data.tables import write_csv
@@ -23,7 +23,7 @@ from fa_torch.errors import UserError
 from fa_torch.storage.files import replacing
 
 
-def _settled(rows: list[Row], window: float) -> list[Row]:
+def _settled(rows: list[DecisionRow], window: float) -> list[DecisionRow]:
     """The decisions to export.
 
     Clicks come sooner than silence does, so while any decision inside the window is still waiting, the ones
@@ -51,7 +51,7 @@ def _column_name(key: str) -> str:
     return PREFIX + key if key in OWN_COLUMNS or key.startswith(PREFIX) or not key.strip() else key
 
 
-def export_table(worker: Worker, path: Path | None) -> pd.DataFrame:
+def export_table(worker: LiveWorker, path: Path | None) -> pd.DataFrame:
     if path and path.suffix.lower() in (".xlsx", ".xls"):
         raise UserError(f"{path}: an export is written as CSV or Parquet. Name a .csv or .parquet file.")
     if path and path.exists():
@@ -100,7 +100,7 @@ def export_table(worker: Worker, path: Path | None) -> pd.DataFrame:
     return frame
 
 
-def import_table(worker: Worker, table: Any, options: Mapping[str, Any]) -> int:
+def import_table(worker: LiveWorker, table: Any, options: Mapping[str, Any]) -> int:
     with worker.lock:
         inputs, names = worker.model.vocabulary.inputs, list(worker.places)
     config, default = from_keywords(LogConfig, options), worker.config.default_reward
@@ -114,14 +114,14 @@ def import_table(worker: Worker, table: Any, options: Mapping[str, Any]) -> int:
             if known and (known != "by ID" or not any(logged.ids)):
                 return 0
             rows = _unlearned_rows(worker, logged, skip_anonymous=bool(known))
-            worker.enrol(logged.arms, "known")
+            worker.register_arms(logged.arms, "known")
             _append_rows(worker, logged, rows)
             log.put(name, "by ID" if any(logged.ids) else len(logged.rewards))
         worker.catch_up()
     return sum(not replaces for replaces in rows.values())
 
 
-def _unlearned_rows(worker: Worker, logged: Logged, skip_anonymous: bool) -> dict[int, int]:
+def _unlearned_rows(worker: LiveWorker, logged: LoggedRounds, skip_anonymous: bool) -> dict[int, int]:
     """Each row with something new, and the number of the imported decision whose default reward it replaces, or 0."""
     log = worker.log
     rows: dict[int, int] = {}
@@ -139,7 +139,7 @@ def _unlearned_rows(worker: Worker, logged: Logged, skip_anonymous: bool) -> dic
     return rows
 
 
-def _append_rows(worker: Worker, logged: Logged, rows: dict[int, int]) -> None:
+def _append_rows(worker: LiveWorker, logged: LoggedRounds, rows: dict[int, int]) -> None:
     log = worker.log
     places = {str(arm): place for place, (arm, _) in enumerate(log.arms())}
     if isinstance(log, MemoryLog):
@@ -151,5 +151,5 @@ def _append_rows(worker: Worker, logged: Logged, rows: dict[int, int]) -> None:
             if logged.ids[row]:
                 log.remember_imported(logged.ids[row], ImportedRow(number, arm, reward))
             if isinstance(log, MemoryLog):  # A store's rows are learned once they are committed.
-                worker.model.take_event((number, arm, context, reward, True, rows[row]))
+                worker.model.learn_event((number, arm, context, reward, True, rows[row]))
                 worker.model.counts.seen += 1

@@ -14,7 +14,7 @@ from typing import Any
 import xxhash
 
 from fa_torch import limits
-from fa_torch.bandits.inputs import Input, Vector
+from fa_torch.bandits.inputs import ContextInput, Vector
 from fa_torch.bandits.live import checks
 from fa_torch.bandits.live.checks import Context
 from fa_torch.bandits.outliers import UsualRange
@@ -29,7 +29,7 @@ _ABOVE, _BELOW = "\0above", "\0below"  # The categories of outliers.
 
 
 class Vocabulary:
-    def __init__(self, inputs: list[Input], most: int, bounded: bool = True) -> None:
+    def __init__(self, inputs: list[ContextInput], most: int, bounded: bool = True) -> None:
         """bounded: whether to look out for outliers."""
         self.most, self._bounded = most, bounded
         self._ranges: dict[str, UsualRange] = {}
@@ -156,7 +156,7 @@ class Vocabulary:
         defaulted: the last decision to have got its default reward. first: whether there were never any inputs.
         """
         before = self.inputs
-        added = [Input("missing", key) for key in sorted(self._unflagged - context.keys())]
+        added = [ContextInput("missing", key) for key in sorted(self._unflagged - context.keys())]
         newcomers = []
         for key, value in context.items():
             if key in self._numbers and not isinstance(value, str):
@@ -165,18 +165,20 @@ class Vocabulary:
             if place is not None:
                 self._uses[before[place]] += 1
             else:
-                newcomers.append(Input("level", key, value) if isinstance(value, str) else Input("number", key))
+                newcomers.append(
+                    ContextInput("level", key, value) if isinstance(value, str) else ContextInput("number", key)
+                )
         self._since |= dict.fromkeys(added, defaulted)
         for entry in newcomers:
             if self._admits(entry):
                 # Earlier contexts lacked this number, which a flag tells apart from any value of it.
-                added = [entry, Input("present", entry.key)] if entry.is_number and not first else [entry]
+                added = [entry, ContextInput("present", entry.key)] if entry.is_number and not first else [entry]
                 self._since |= dict.fromkeys(added, defaulted)
         if added:
             self._index()
         return bool(added)
 
-    def _admits(self, entry: Input) -> bool:
+    def _admits(self, entry: ContextInput) -> bool:
         name = xxhash.xxh32_intdigest("\0".join(entry).encode())
         count = self._waiting[name] = self._waiting.get(name, 0) + 1
         if len(self._uses) < self.most:
@@ -201,10 +203,10 @@ class Vocabulary:
             self._ranges.pop(rarest.key, None)
         return True
 
-    def _remove(self, entry: Input) -> None:
+    def _remove(self, entry: ContextInput) -> None:
         del self._uses[entry], self._since[entry]
         for kind in ("missing", "present") if entry.is_number else ():
-            self._since.pop(Input(kind, entry.key), None)
+            self._since.pop(ContextInput(kind, entry.key), None)
 
     def state(self) -> dict[str, Any]:
         rows = [[*entry, since, self._uses.get(entry)] for entry, since in self._since.items()]
@@ -213,12 +215,12 @@ class Vocabulary:
         return {"inputs": rows, "ranges": ranges, **counts}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._since = {Input(*row[:3]): row[3] for row in state["inputs"]}
-        self._uses = {Input(*row[:3]): row[4] for row in state["inputs"] if row[4] is not None}
+        self._since = {ContextInput(*row[:3]): row[3] for row in state["inputs"]}
+        self._uses = {ContextInput(*row[:3]): row[4] for row in state["inputs"] if row[4] is not None}
         self._waiting, self._sightings, self.most = dict(state["waiting"]), state["sightings"], state["most"]
         self._ranges = {key: UsualRange(**fields) for key, fields in state["ranges"].items()}
         self._index()
 
 
-def _is_flag(entry: Input) -> bool:
+def _is_flag(entry: ContextInput) -> bool:
     return entry.kind in ("missing", "present")

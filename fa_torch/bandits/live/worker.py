@@ -15,12 +15,12 @@ import numpy as np
 
 from fa_torch import limits
 from fa_torch.arrays import Array
+from fa_torch.bandits.agents.saved import SavedAgent
 from fa_torch.bandits.live import checks
 from fa_torch.bandits.live.checks import Action
-from fa_torch.bandits.live.log import Head, Log, MemoryLog, Standing, latest_plausible
-from fa_torch.bandits.live.model import Model, check_size, warm_up
+from fa_torch.bandits.live.log import ArmStatus, EventLog, LogHead, MemoryLog, latest_plausible
+from fa_torch.bandits.live.model import LiveModel, check_size, warm_up
 from fa_torch.bandits.live.store import Store
-from fa_torch.bandits.saved import SavedAgent
 from fa_torch.compiled.streams import stream_keys
 from fa_torch.config import keys
 from fa_torch.config.bandit import LiveConfig
@@ -54,7 +54,7 @@ def model_name(config: LiveConfig) -> str:
     return f"{agent} {float(config.default_reward)} {config.max_inputs}"
 
 
-class Worker:
+class LiveWorker:
     """Hold `lock` around every use."""
 
     def __init__(
@@ -69,13 +69,13 @@ class Worker:
             raise UserError("fsync would not be used without a store. Name one, or remove fsync.")
         check_size(config, len(actions or ()))
         self.lock, self._start = threading.Lock(), start
-        self.log: Log = Store(store, config.fsync) if store else MemoryLog(config.history)
+        self.log: EventLog = Store(store, config.fsync) if store else MemoryLog(config.history)
         with self.lock:
             _WORKERS.add(self)
             with self.log.transaction():
                 opening = self._register(actions, keywords)
             self._name, self._arm_changes, self._saved, self._intact = model_name(self.config), -1, 0, False
-            self.model = Model(self.config, len(self.log.arms()), start)
+            self.model = LiveModel(self.config, len(self.log.arms()), start)
             self.reseed(None if config.seed is None else int(stream_keys([config.seed], f"opening {opening}")[0]))
             self.catch_up(eager=True)
             warm_up(self.config)
@@ -89,7 +89,7 @@ class Worker:
         if self._start and any(own != other for own, other in zip(self._start.arms, known, strict=False)):
             raise UserError("store: its actions are not those of the run. Start the run's agent with a new store.")
         listed = [str(name) for name in actions or ()]
-        self.enrol([*(self._start.arms if self._start else ()), *(actions or ())], "known")
+        self.register_arms([*(self._start.arms if self._start else ()), *(actions or ())], "known")
         standings = {str(name): standing for name, standing in self.log.arms()}
         for name in actions or ():
             if standings[str(name)] == "known":
@@ -102,7 +102,7 @@ class Worker:
         self.log.put("opened", opened | {"keywords": remembered})
         return int(stored["count"])
 
-    def enrol(self, names: Iterable[Action], standing: Standing) -> None:
+    def register_arms(self, names: Iterable[Action], standing: ArmStatus) -> None:
         """Give a place to each of these that has none."""
         known = {str(name) for name, _ in self.log.arms()}
         new = {str(name): name for name in names if str(name) not in known}
@@ -137,7 +137,7 @@ class Worker:
         bits = sum(1 << place for place in places).to_bytes(len(self.names) // 8 + 1, "little")
         return Offer(np.array(places, dtype=np.int64), places, [self.names[place] for place in places], bits)
 
-    def _read_arms(self, head: Head) -> None:
+    def _read_arms(self, head: LogHead) -> None:
         arms = self.log.arms()
         self.names = [self._listed.get(str(name), name) for name, _ in arms]
         self.places = {str(name): place for place, name in enumerate(self.names)}
@@ -188,7 +188,7 @@ class Worker:
             self.model.restore(*found)
             self._saved = self.model.counts.progress
         elif not self._intact:
-            old, self.model = self.model, Model(self.config, len(store.arms()), self._start)
+            old, self.model = self.model, LiveModel(self.config, len(store.arms()), self._start)
             self.model.agent.streams[:], self._saved = old.agent.streams, 0
             if self._start:
                 store.save_snapshot(self._name, 0, *self.model.snapshot())
@@ -206,9 +206,9 @@ class Worker:
             self.log.disconnect()
 
 
-_WORKERS: WeakSet[Worker] = WeakSet()
+_WORKERS: WeakSet[LiveWorker] = WeakSet()
 _FORKING = threading.Lock()
-_held: list[Worker] = []
+_held: list[LiveWorker] = []
 
 
 def _before_fork() -> None:

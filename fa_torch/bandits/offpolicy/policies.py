@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.bandits.agent import Problem, make_agent
-from fa_torch.bandits.exploration import MEAN
+from fa_torch.bandits.agents.base import BanditSpec, make_agent
+from fa_torch.bandits.agents.exploration import MEAN
+from fa_torch.bandits.agents.saved import SavedAgent
 from fa_torch.bandits.live.vocabulary import Vocabulary
-from fa_torch.bandits.logged import Logged, place_names, read_actions
-from fa_torch.bandits.logged_cells import key_of, read_contexts
-from fa_torch.bandits.saved import SavedAgent
-from fa_torch.config.bandit import AgentConfig
+from fa_torch.bandits.logs.cells import key_of, read_contexts
+from fa_torch.bandits.logs.reader import LoggedRounds, place_names, read_actions
+from fa_torch.config.bandit import BanditAgentConfig
 from fa_torch.config.keys import validate
 from fa_torch.config.offpolicy import PolicyConfig
 from fa_torch.devices import require_memory
@@ -19,7 +19,7 @@ from fa_torch.errors import UserError
 
 
 @dataclass(frozen=True)
-class Policy:
+class TargetPolicy:
     """π(a|row) = (1 - ε) table[kind[row], a] + ε uniform[offer[row], a]. Rows that are alike share an entry."""
 
     arms: list[str]  # The log's, and then any that only the policy takes.
@@ -29,19 +29,19 @@ class Policy:
     offers: Array  # (sets, A) bool
     offer: Array
 
-    def chances(self, arms: Array | int) -> Array:
+    def probabilities(self, arms: Array | int) -> Array:
         """(N,) of one arm, or of each row's own."""
         uniform = self.offers[self.offer, arms] / self.offers.sum(axis=1)[self.offer]
         found: Array = (1 - self.epsilon) * self.table[self.kind, arms] + self.epsilon * uniform
         return found
 
 
-def _offers(logged: Logged, n_arms: int) -> Array:
+def _offers(logged: LoggedRounds, n_arms: int) -> Array:
     offers = np.ones((1, len(logged.arms)), dtype=bool) if logged.offers is None else logged.offers
     return np.pad(offers, ((0, 0), (0, n_arms - offers.shape[1])))
 
 
-def _agent_estimates(saved: SavedAgent, logged: Logged) -> Array:
+def _agent_estimates(saved: SavedAgent, logged: LoggedRounds) -> Array:
     """(N, the run's arms) expected rewards."""
     columns = {key_of(name): name for name in logged.table.names}
     wanted = list(dict.fromkeys(entry.key for entry in saved.inputs))
@@ -53,18 +53,18 @@ def _agent_estimates(saved: SavedAgent, logged: Logged) -> Array:
     for entry in saved.inputs:
         if entry.is_number and columns[entry.key] not in contexts.number_names:
             raise UserError(f"policy.path: the run's agent needs numbers in {entry.key}, and the log has text there.")
-    config = validate(AgentConfig, {name.removeprefix("agent."): value for name, value in saved.agent.items()})
+    config = validate(BanditAgentConfig, {name.removeprefix("agent."): value for name, value in saved.agent.items()})
     # With rounds set, a Thompson agent draws once. Only its estimates are used.
-    agent = make_agent([config], [0], Problem(saved.inputs, len(saved.arms), saved.rounds))
+    agent = make_agent([config], [0], BanditSpec(saved.inputs, len(saved.arms), saved.rounds))
     agent.restore(saved.state)
     vocabulary, estimates = Vocabulary(saved.inputs, len(saved.inputs)), np.empty((len(contexts), len(saved.arms)))
     for row, context in zip(estimates, replace(logged, columns=contexts).contexts(), strict=True):
-        agent.decide(vocabulary.encode(context)[0], agent.every_arm)
-        row[:] = agent.sheets[0, MEAN]
+        agent.decide(vocabulary.encode(context)[0], agent.all_arms)
+        row[:] = agent.arm_scores[0, MEAN]
     return estimates
 
 
-def make_policy(config: PolicyConfig, logged: Logged, saved: SavedAgent | None) -> Policy:
+def make_policy(config: PolicyConfig, logged: LoggedRounds, saved: SavedAgent | None) -> TargetPolicy:
     arms, count = list(logged.arms), len(logged.actions)
     kind, epsilon = np.zeros(count, dtype=np.int64), config.epsilon
     if saved:
@@ -85,4 +85,4 @@ def make_policy(config: PolicyConfig, logged: Logged, saved: SavedAgent | None) 
     else:
         table, epsilon = np.ones((1, len(arms))), 1.0
     table /= table.sum(axis=1, keepdims=True)
-    return Policy(arms, table, kind, epsilon, _offers(logged, len(arms)), logged.offer)
+    return TargetPolicy(arms, table, kind, epsilon, _offers(logged, len(arms)), logged.offer)

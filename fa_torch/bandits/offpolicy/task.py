@@ -10,12 +10,12 @@ import torch
 import xxhash
 
 from fa_torch.arrays import State
-from fa_torch.bandits.environments import Ads
-from fa_torch.bandits.logged import Logged, read_actions, read_logged
-from fa_torch.bandits.offpolicy import estimators, rewards
-from fa_torch.bandits.offpolicy.policies import Policy, make_policy
-from fa_torch.bandits.saved import SavedAgent
-from fa_torch.config.bandit import EnvConfig
+from fa_torch.bandits.agents.saved import SavedAgent
+from fa_torch.bandits.environments import AdsEnvironment
+from fa_torch.bandits.logs.reader import LoggedRounds, read_actions, read_logged
+from fa_torch.bandits.offpolicy import estimators, reward_model
+from fa_torch.bandits.offpolicy.policies import TargetPolicy, make_policy
+from fa_torch.config.bandit import BanditEnvConfig
 from fa_torch.config.offpolicy import ESTIMATORS, OffPolicyConfig, RewardModelConfig
 from fa_torch.config.study import Study
 from fa_torch.errors import UserError
@@ -31,24 +31,24 @@ _NAMES = {"dr": "doubly robust", "snips": "self-normalised IPS", "ips": "IPS", "
 
 def example_log(size: int, seed: int) -> pd.DataFrame:
     """The lecture's ads, as shown by a policy that favours ad0. `matched` is the best ad for each page."""
-    ads = Ads(EnvConfig())
+    ads = AdsEnvironment(BanditEnvConfig())
     x, expected, paid = (values[0] for values in ads.rounds([seed], 0, size))
-    chances, names = np.array([0.55, 0.15, 0.15, 0.15]), np.array(ads.arms)
-    taken = generator(seed, "logging").choice(len(chances), size, p=chances)
-    logged = {"action": names[taken], "reward": paid[np.arange(size), taken], "propensity": chances[taken]}
+    probabilities, names = np.array([0.55, 0.15, 0.15, 0.15]), np.array(ads.arms)
+    taken = generator(seed, "logging").choice(len(probabilities), size, p=probabilities)
+    logged = {"action": names[taken], "reward": paid[np.arange(size), taken], "propensity": probabilities[taken]}
     return pd.DataFrame({"newspaper": x[:, 0], "topic": x[:, 1], **logged, "matched": names[expected.argmax(axis=1)]})
 
 
-class Evaluation:
+class PolicyEvaluation:
     """One policy. It advances by fitting the reward model of one arm after another."""
 
     device, engine = torch.device("cpu"), "exact"
 
-    def __init__(self, logged: Logged, policy: Policy, model: RewardModelConfig, seed: int) -> None:
+    def __init__(self, logged: LoggedRounds, policy: TargetPolicy, model: RewardModelConfig, seed: int) -> None:
         self._logged, self._policy, count = logged, policy, len(logged.rewards)
-        self._x = rewards.design(logged.columns, model.degree)
+        self._x = reward_model.design(logged.columns, model.degree)
         self._folds = generator(seed, "folds").permutation(count) % model.folds
-        self._found, self._done = np.zeros((3, count, len(rewards.PENALTIES))), 0
+        self._found, self._done = np.zeros((3, count, len(reward_model.PENALTIES))), 0
 
     @property
     def progress(self) -> float:
@@ -58,7 +58,9 @@ class Evaluation:
         logged, stop = self._logged, time.monotonic() + _SLICE_SECONDS
         while self.progress < 1:
             own = np.flatnonzero(logged.actions == self._done)
-            rewards.fit_arm(self._x, logged.rewards, self._folds, own, self._policy.chances(self._done), self._found)
+            reward_model.fit_arm(
+                self._x, logged.rewards, self._folds, own, self._policy.probabilities(self._done), self._found
+            )
             self._done += 1
             if time.monotonic() >= stop:
                 break
@@ -74,14 +76,14 @@ class Evaluation:
 
     def outcome(self) -> State:
         logged, policy = self._logged, self._policy
-        weights = policy.chances(logged.actions) / logged.propensities
+        weights = policy.probabilities(logged.actions) / logged.propensities
         taken = np.bincount(logged.actions, minlength=len(policy.arms)) > 0
         shares, beyond = np.zeros((2, len(policy.arms)))
         for arm in range(len(policy.arms)):
-            chances = policy.chances(arm)
+            probabilities = policy.probabilities(arm)
             shares[arm], beyond[arm] = (
-                chances.mean(),
-                (chances * ~(taken[arm] & policy.offers[policy.offer, arm])).mean(),
+                probabilities.mean(),
+                (probabilities * ~(taken[arm] & policy.offers[policy.offer, arm])).mean(),
             )
         shortfall, rows = estimators.weight_shortfall(weights), estimators.effective_rows(weights)
         unsupported = max(beyond.sum(), shortfall)
@@ -121,7 +123,7 @@ class OffPolicyTask(Task[OffPolicyConfig]):
         self.notes = [f"{len(logged.rewards):,} logged rounds, {len(logged.arms):,} actions and {context}."]
         self.notes += logged.table.notes
 
-    def _policy(self, setting: int) -> Policy:
+    def _policy(self, setting: int) -> TargetPolicy:
         config = self.settings[setting].config.policy
         return make_policy(config, self._logged, self._runs.get(config.path or ""))
 
@@ -130,7 +132,9 @@ class OffPolicyTask(Task[OffPolicyConfig]):
 
     def build(self, members: list[int]) -> Stack:
         [setting] = members
-        return Evaluation(self._logged, self._policy(setting), self.settings[setting].config.model, self.config.seed)
+        return PolicyEvaluation(
+            self._logged, self._policy(setting), self.settings[setting].config.model, self.config.seed
+        )
 
     def score(self, finished: list[StackResult]) -> Scores:
         outcomes = [stack.outcome for stack in sorted(finished, key=lambda stack: stack.members)]

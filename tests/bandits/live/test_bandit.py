@@ -38,9 +38,9 @@ def test_every_agent_learns_and_keeps_every_probability_above_zero(agent):
     bandit = Bandit(["a", "b", "c"], agent, seed=0)
     teach(bandit, 1500, by_site)
     for site, best in [("nyt", "a"), ("wsj", "b")]:
-        chances = bandit.probabilities({"site": site})
-        assert chances[best] > 0.8 and min(chances.values()) >= 0.05 / 3 - 1e-12
-        assert sum(chances.values()) == pytest.approx(1)
+        probabilities = bandit.probabilities({"site": site})
+        assert probabilities[best] > 0.8 and min(probabilities.values()) >= 0.05 / 3 - 1e-12
+        assert sum(probabilities.values()) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("agent", ["linucb", {"name": "lints", "alpha": 3}, {"name": "neural", "gamma": 0.2}], ids=str)

@@ -11,7 +11,7 @@ import pytest
 
 from fa_torch import Bandit
 from fa_torch.bandits.live import worker
-from fa_torch.bandits.live.model import Model
+from fa_torch.bandits.live.model import LiveModel
 
 MEANS = {"name": "ucb", "alpha": 0, "epsilon": 1}  # Its estimates are plain means.
 RATES = {"nyt": {"a": 0.02, "b": 0.005, "c": 0.01}, "wsj": {"a": 0.005, "b": 0.02, "c": 0.01}}
@@ -84,8 +84,8 @@ def test_reopening_replays_only_what_came_after_the_snapshot(path, monkeypatch, 
     monkeypatch.setattr(worker, "_SNAPSHOT_EVENTS", 200)
     first = Bandit(["a", "b"], agent, path)
     serve(first, 1111)
-    replayed, take_reward = [], Model.take_reward
-    monkeypatch.setattr(Model, "take_reward", lambda *a: (replayed.append(a[1]), take_reward(*a)))
+    replayed, learn_reward = [], LiveModel.learn_reward
+    monkeypatch.setattr(LiveModel, "learn_reward", lambda *a: (replayed.append(a[1]), learn_reward(*a)))
     assert Bandit(store=path).estimates({"hour": 3}) == first.estimates({"hour": 3})
     assert len(replayed) < 230
 

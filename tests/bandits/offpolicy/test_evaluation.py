@@ -6,7 +6,7 @@ from sklearn.linear_model import Ridge
 
 import fa_torch
 from fa_torch.api import make_task
-from fa_torch.bandits.offpolicy import estimators, rewards
+from fa_torch.bandits.offpolicy import estimators, reward_model
 from fa_torch.bandits.offpolicy import task as evaluation
 from fa_torch.config.study import read_study
 from fa_torch.report.elements import read_page
@@ -41,15 +41,17 @@ def test_the_estimates_by_hand():
 def test_the_reward_model_is_a_ridge_that_never_saw_the_row():
     rng = np.random.default_rng(0)
     x, paid, folds = np.column_stack([np.ones(90), rng.normal(size=(90, 4))]), rng.normal(size=90), np.arange(90) % 3
-    own, chances = np.flatnonzero(rng.random(90) < 0.6), rng.random(90)
+    own, probabilities = np.flatnonzero(rng.random(90) < 0.6), rng.random(90)
 
     def fit(values):
-        rewards.fit_arm(x, values, folds, own, chances, found := np.zeros((3, 90, len(rewards.PENALTIES))))
+        reward_model.fit_arm(
+            x, values, folds, own, probabilities, found := np.zeros((3, 90, len(reward_model.PENALTIES)))
+        )
         return found[:, :, 1]
 
     train_rows, held = own[folds[own] != 0], folds == 0
-    expected = Ridge(alpha=rewards.PENALTIES[1]).fit(x[train_rows, 1:], paid[train_rows]).predict(x[held, 1:])
-    assert_allclose(fit(paid)[1, held], chances[held] * expected, atol=1e-4)
+    expected = Ridge(alpha=reward_model.PENALTIES[1]).fit(x[train_rows, 1:], paid[train_rows]).predict(x[held, 1:])
+    assert_allclose(fit(paid)[1, held], probabilities[held] * expected, atol=1e-4)
     nudged = paid + (np.arange(90) == own[0])
     assert fit(nudged)[1].sum() - fit(paid)[1].sum() == pytest.approx(fit(paid)[2, own[0]], abs=1e-3)
 
@@ -149,5 +151,5 @@ def test_the_reward_model_sees_categories_that_a_spreadsheet_escaped(tmp_path):
     frame.loc[::8, "page"] = "'=y"
     data = {"types": {"page": "category"}}
     task = make_task(read_study({"task": "offpolicy", "data": data}), frame)
-    x = rewards.design(task._logged.columns, 1)
+    x = reward_model.design(task._logged.columns, 1)
     assert len(np.unique(x, axis=0)) == 5

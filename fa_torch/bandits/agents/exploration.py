@@ -24,29 +24,29 @@ REWARD_HIGH: Final = 5
 MEAN: Final = 0
 WIDTH: Final = 1
 SCORE: Final = 2
-CHANCE: Final = 3
+PROBABILITY: Final = 3
 
 
 @part
-def _share_among_best(scores: Array, mass: float, chances: Array) -> None:
+def _share_among_best(scores: Array, mass: float, probabilities: Array) -> None:
     top, first, ties = highest(scores)
     if ties == 1:
-        chances[first] += mass
+        probabilities[first] += mass
         return
     for i in range(len(scores)):
         if ties == 0 or scores[i] == top:
-            chances[i] += mass / (ties if ties else len(scores))
+            probabilities[i] += mass / (ties if ties else len(scores))
 
 
 @part
-def _inverse_gap(scores: Array, gamma: float, chances: Array) -> None:
+def _inverse_gap(scores: Array, gamma: float, probabilities: Array) -> None:
     """p(a) = 1 / (A + γ gap(a)), and the best arm takes the rest (Foster and Rakhlin 2020)."""
     top, rest = highest(scores)[0], 1.0
     for i in range(len(scores)):
         if scores[i] < top:
-            chances[i] = 1 / (len(scores) + gamma * (top - scores[i]))
-            rest -= chances[i]
-    _share_among_best(scores, rest, chances)
+            probabilities[i] = 1 / (len(scores) + gamma * (top - scores[i]))
+            rest -= probabilities[i]
+    _share_among_best(scores, rest, probabilities)
 
 
 @part
@@ -57,22 +57,22 @@ def choose(samples: int, hyper: Array, gamma: float, sheet: Array, offered: Arra
     The best score is played, unless a positive γ asks for inverse-gap weighting. A share ε is then uniform.
     """
     count, alpha, epsilon = len(offered), hyper[ALPHA], hyper[EPSILON]
-    scores, chances = sheet[SCORE, :count], sheet[CHANCE, :count]
+    scores, probabilities = sheet[SCORE, :count], sheet[PROBABILITY, :count]
     for i in range(count):
-        chances[i] = 0.0
+        probabilities[i] = 0.0
     for _ in range(max(1, samples)):
         for i in range(count):
             push = normal(streams, m) if samples else 1.0
             scores[i] = sheet[MEAN, offered[i]] + (alpha * push * sheet[WIDTH, offered[i]] if alpha > 0 else 0.0)
         if gamma > 0:
-            _inverse_gap(scores, gamma, chances)
+            _inverse_gap(scores, gamma, probabilities)
         else:
-            _share_among_best(scores, 1 / max(1, samples), chances)
+            _share_among_best(scores, 1 / max(1, samples), probabilities)
     left, drawn = uniform(streams, m), 0
     for i in range(count):
-        chances[i] = min(1.0, (1 - epsilon) * chances[i] + epsilon / count)
-        if left >= 0 and chances[i] > 0:
-            left, drawn = left - chances[i], i
+        probabilities[i] = min(1.0, (1 - epsilon) * probabilities[i] + epsilon / count)
+        if left >= 0 and probabilities[i] > 0:
+            left, drawn = left - probabilities[i], i
     return drawn
 
 
@@ -83,7 +83,7 @@ def clip_reward(hyper: Array, reward: float) -> float:
 
 
 @part
-def spread_of(total: float, summed: float, squares: float) -> float:
+def reward_std(total: float, summed: float, squares: float) -> float:
     """The standard deviation of the rewards so far, which is the unit of exploration. 1 until they vary."""
     variance = squares / total - (summed / total) ** 2 if total > 0 else 0.0
     return float(np.sqrt(variance)) if variance > 0 else 1.0

@@ -8,7 +8,7 @@ from typing import Any, Self
 import xxhash
 
 from fa_torch.arrays import State
-from fa_torch.bandits.inputs import Input
+from fa_torch.bandits.inputs import ContextInput
 from fa_torch.errors import UserError
 from fa_torch.storage.files import read_arrays, read_json, write_arrays, write_json
 from fa_torch.study.folder import Run
@@ -19,7 +19,7 @@ FORMAT = 1
 @dataclass(frozen=True)
 class SavedAgent:
     agent: dict[str, Any]  # The keys of the `agent` section that apply, by their dotted names.
-    inputs: list[Input]
+    inputs: list[ContextInput]
     arms: list[str]
     rounds: int
     state: State
@@ -42,4 +42,6 @@ class SavedAgent:
             raise UserError(f"{run} holds a run of task: {task}, which has no bandit agent. Name one of task: bandit.")
         found = read_json(run / "model" / "agent.json", FORMAT)
         state, _ = read_arrays(run / "model" / "agent.safetensors")
-        return cls(found["agent"], [Input(*entry) for entry in found["inputs"]], found["arms"], found["rounds"], state)
+        return cls(
+            found["agent"], [ContextInput(*entry) for entry in found["inputs"]], found["arms"], found["rounds"], state
+        )

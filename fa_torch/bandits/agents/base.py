@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from fa_torch.arrays import Array, State
-from fa_torch.bandits.exploration import REWARD_HIGH, REWARD_LOW
-from fa_torch.bandits.inputs import Input, Vector
+from fa_torch.bandits.agents.exploration import REWARD_HIGH, REWARD_LOW
+from fa_torch.bandits.inputs import ContextInput, Vector
 from fa_torch.compiled.streams import stream_keys
-from fa_torch.config.bandit import AgentConfig
+from fa_torch.config.bandit import BanditAgentConfig
 
 _LIVE_SAMPLES = 64  # Thompson draws from which a live agent estimates its probabilities.
 _KINDS = {"ucb": "tabular:TabularAgent", "neural": "neural:NeuralAgent"}
 
 
 @dataclass(frozen=True)
-class Problem:
-    inputs: list[Input]
+class BanditSpec:
+    inputs: list[ContextInput]
     n_arms: int
     rounds: int = 0  # 0 for a live bandit, which knows neither this
     n_contexts: int = 0  # nor how many distinct contexts there are.
@@ -29,34 +29,34 @@ class Problem:
     engine: str = "auto"
 
 
-def shape(config: AgentConfig) -> tuple[Any, ...]:
+def shape(config: BanditAgentConfig) -> tuple[Any, ...]:
     """What the members of one stack must share."""
     network = (config.explore, *config.hidden, config.replay, config.forgetting) if config.name == "neural" else ()
     return config.name, config.degree, *network
 
 
-class Agent(ABC):
+class BanditAgent(ABC):
     """M members that never affect one another. `decide`, `learn` and `correct` serve a stack of one.
 
-    A context x is (D,) float64, laid out as `problem.inputs`. A clock is a decision's number, counted from 1.
+    A context x is (D,) float64, laid out as `spec.inputs`. A clock is a decision's number, counted from 1.
     """
 
     engine = "numba"
-    in_step = False  # Whether `play` must be given all members at once.
+    lockstep = False  # Whether `play` must be given all members at once.
 
-    def __init__(self, configs: Sequence[AgentConfig], seeds: Sequence[int], problem: Problem) -> None:
-        self.configs, self.seeds, self.problem = configs, seeds, problem
+    def __init__(self, configs: Sequence[BanditAgentConfig], seeds: Sequence[int], spec: BanditSpec) -> None:
+        self.configs, self.seeds, self.spec = configs, seeds, spec
         self.streams = stream_keys(seeds, "choice")
-        self.sheets = np.zeros((len(seeds), 4, problem.n_arms))  # In the rows that `exploration` names.
-        self.every_arm = np.arange(problem.n_arms)
+        self.arm_scores = np.zeros((len(seeds), 4, spec.n_arms))  # In the rows that `exploration` names.
+        self.all_arms = np.arange(spec.n_arms)
         # One draw is Thompson sampling itself. The others serve only to tell its probabilities.
-        self.samples = 0 if not configs[0].samples else 1 if problem.rounds else _LIVE_SAMPLES
+        self.samples = 0 if not configs[0].samples else 1 if spec.rounds else _LIVE_SAMPLES
         self.hyper = np.array([_hyper(config) for config in configs])
-        self.held: State = {}  # All that has been learned, with members along axis 0.
+        self.learned: State = {}  # All that has been learned, with members along axis 0.
 
     @classmethod
     @abstractmethod
-    def cost(cls, config: AgentConfig, problem: Problem) -> tuple[float, float]:
+    def cost(cls, config: BanditAgentConfig, spec: BanditSpec) -> tuple[float, float]:
         """One member's bytes, and a guess at its seconds per round. Refuses one that is past a limit."""
 
     @abstractmethod
@@ -65,7 +65,7 @@ class Agent(ABC):
 
     @abstractmethod
     def decide(self, x: Vector, offered: Array) -> tuple[int, float]:
-        """A place in `offered`, and the probability with which it was drawn. It fills sheets[0]."""
+        """A place in `offered`, and the probability with which it was drawn. It fills arm_scores[0]."""
 
     @abstractmethod
     def learn(self, x: Vector, arm: int, reward: float, clock: int) -> None: ...
@@ -78,16 +78,16 @@ class Agent(ABC):
     def _inherit(self, old: Any, to: Array, source: Array) -> None:
         """Take what `old` learned. Its inputs at `source` are the ones at `to` here."""
 
-    def reshaped(self, inputs: list[Input], n_arms: int) -> "Agent":
+    def reshaped(self, inputs: list[ContextInput], n_arms: int) -> "BanditAgent":
         """This agent with other inputs or further arms. A new input counts as 0 in all earlier contexts."""
-        new = make_agent(self.configs, self.seeds, replace(self.problem, inputs=inputs, n_arms=n_arms))
+        new = make_agent(self.configs, self.seeds, replace(self.spec, inputs=inputs, n_arms=n_arms))
         new.streams[:], new.hyper[:] = self.streams, self.hyper
-        new._inherit(self, *shared_places(inputs, self.problem.inputs))
+        new._inherit(self, *shared_places(inputs, self.spec.inputs))
         return new
 
-    def without_number(self, inputs: list[Input]) -> "Agent":
+    def without_number(self, inputs: list[ContextInput]) -> "BanditAgent":
         """This agent with fewer inputs, and no trace of the scale of a number that it has lost."""
-        return self.reshaped(inputs, self.problem.n_arms)
+        return self.reshaped(inputs, self.spec.n_arms)
 
     def bound_rewards(self, low: float, high: float) -> None:
         """Clip later rewards to this range wherever they would affect other arms than their own."""
@@ -99,10 +99,10 @@ class Agent(ABC):
 
     def state(self) -> State:
         """All that has been learned, with members along axis 0."""
-        return self.held
+        return self.learned
 
     def restore(self, state: State) -> None:
-        for name, array in self.held.items():
+        for name, array in self.learned.items():
             array[...] = state[name]
 
     def diverged(self) -> Array:
@@ -110,12 +110,10 @@ class Agent(ABC):
 
     def _origins(self) -> Array:
         """(M, D), as `scaling.shift` takes them."""
-        return np.tile(
-            [np.nan if entry.kind == "number" else 0.0 for entry in self.problem.inputs], (len(self.seeds), 1)
-        )
+        return np.tile([np.nan if entry.kind == "number" else 0.0 for entry in self.spec.inputs], (len(self.seeds), 1))
 
 
-def _hyper(config: AgentConfig) -> tuple[float, ...]:
+def _hyper(config: BanditAgentConfig) -> tuple[float, ...]:
     """In the columns that `exploration` names."""
     rule = config.explore if config.name == "neural" else config.name
     own = {"ucb": config.delta, "neural": config.gamma * (rule == "squarecb")}.get(config.name, config.l2)
@@ -131,12 +129,12 @@ def shared_places(new: Sequence[Any], old: Sequence[Any]) -> tuple[Array, Array]
     return to, source
 
 
-def kind_of(config: AgentConfig) -> type[Agent]:
+def agent_class(config: BanditAgentConfig) -> type[BanditAgent]:
     """Imported on demand, so that a service with a linear agent never loads torch."""
     module, _, name = _KINDS.get(config.name, "linear:LinearAgent").partition(":")
-    kind: type[Agent] = getattr(import_module(f"fa_torch.bandits.{module}"), name)
+    kind: type[BanditAgent] = getattr(import_module(f"fa_torch.bandits.agents.{module}"), name)
     return kind
 
 
-def make_agent(configs: Sequence[AgentConfig], seeds: Sequence[int], problem: Problem) -> Agent:
-    return kind_of(configs[0])(configs, seeds, problem)
+def make_agent(configs: Sequence[BanditAgentConfig], seeds: Sequence[int], spec: BanditSpec) -> BanditAgent:
+    return agent_class(configs[0])(configs, seeds, spec)

@@ -44,16 +44,16 @@ def _add_rows(table: Array, rows: Array, values: Array) -> None:
     table.view(whole_row).put(rows, (table.take(rows, axis=0) + values).view(whole_row))
 
 
-def fit_arm(x: Array, rewards: Array, folds: Array, own: Array, chances: Array, found: Array) -> None:
+def fit_arm(x: Array, rewards: Array, folds: Array, own: Array, probabilities: Array, found: Array) -> None:
     """Add one arm's part to found, (3, N, P): the fields of `Predictions`, for every penalty.
 
     For each fold, minimise Σ (r - r̄ - w·x)² + penalty |slopes|² over the arm's rows, `own`, in the other folds.
-    chances: (N,) the policy's probability of this arm.
+    probabilities: (N,) the policy's probability of this arm.
     """
     sums = np.bincount(folds, rewards)
     for fold in range(len(sums)):
         held = folds == fold
-        train, test, wanted = own[~held[own]], own[held[own]], np.flatnonzero(held & (chances > 0))
+        train, test, wanted = own[~held[own]], own[held[own]], np.flatnonzero(held & (probabilities > 0))
         average = (sums.sum() - sums[fold]) / (len(held) - np.count_nonzero(held))
         # Taking out the arm's own means solves for the intercept, and leaves a plain ridge for the slopes.
         total = len(train) + _INTERCEPT_PENALTY
@@ -63,7 +63,7 @@ def fit_arm(x: Array, rewards: Array, folds: Array, own: Array, chances: Array, 
         gains = 1 / (values.clip(min=0)[:, None] + PENALTIES)
         slopes = vectors @ (gains * (vectors.T @ (errors @ seen - errors.sum() * centre))[:, None])
         level = average + errors.sum() / total - centre @ slopes
-        asked, mass = x.take(wanted, axis=0)[:, 1:], chances.take(wanted)
+        asked, mass = x.take(wanted, axis=0)[:, 1:], probabilities.take(wanted)
         found[0, test] = level + x.take(test, axis=0)[:, 1:] @ slopes
         _add_rows(found[1], wanted, mass[:, None] * (level + asked @ slopes))
         pull = vectors @ (gains * (vectors.T @ (mass @ asked - mass.sum() * centre))[:, None])

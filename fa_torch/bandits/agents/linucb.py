@@ -13,10 +13,19 @@ from typing import Any, Final
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.bandits import scaling
-from fa_torch.bandits.calls import brief
-from fa_torch.bandits.exploration import CHANCE, FORGETTING, MEAN, OWN, WIDTH, choose, clip_reward, spread_of
-from fa_torch.bandits.scaling import CENTRE, SQUARES, SUM, VARIANCE
+from fa_torch.bandits.agents import scaling
+from fa_torch.bandits.agents.calls import brief
+from fa_torch.bandits.agents.exploration import (
+    FORGETTING,
+    MEAN,
+    OWN,
+    PROBABILITY,
+    WIDTH,
+    choose,
+    clip_reward,
+    reward_std,
+)
+from fa_torch.bandits.agents.scaling import CENTRE, SQUARES, SUM, VARIANCE
 from fa_torch.compiled.jit import kernel, part
 from fa_torch.compiled.simd import dot, multiply
 
@@ -121,11 +130,11 @@ def _forget(model: Any, m: int, factor: float) -> None:
 @part
 def _decide(model: Any, m: int, samples: int, x: Array, offered: Array) -> int:
     """mean = r̄ + w·φ, and width = σ √(φ'(Σφφ' + Λ)⁻¹φ), where σ is the spread of all rewards."""
-    factors, _, hyper, origin, moments, tally, gram, inverse, targets, work, sheets, streams = model
+    factors, _, hyper, origin, moments, tally, gram, inverse, targets, work, arm_scores, streams = model
     size, terms, total = len(factors), work[m, 0], moments[m, SUM, 0]
     sparse = _expand(x, origin[m], False, factors, work[m])
     average = tally[m, REWARDS] / total if total > 0 else 0.0
-    unit = spread_of(total, tally[m, REWARDS], tally[m, REWARD_SQUARES])
+    unit = reward_std(total, tally[m, REWARDS], tally[m, REWARD_SQUARES])
     for arm in offered:  # All products first, so that the processor overlaps them.
         if sparse:
             _times(inverse[m, arm], terms, size, sparse, work[m, 3 + arm])
@@ -134,9 +143,9 @@ def _decide(model: Any, m: int, samples: int, x: Array, offered: Array) -> int:
     for arm in offered:
         solved = work[m, 3 + arm]
         fitted = dot(solved, targets[m, arm], size) - average * dot(solved, gram[m, arm], size)  # Row 0 is Σφ.
-        sheets[m, MEAN, arm] = tally[m, FIRST] + (average + fitted)
-        sheets[m, WIDTH, arm] = unit * np.sqrt(max(dot(solved, terms, size), 0.0))
-    return choose(samples, hyper[m], 0.0, sheets[m], offered, streams, m)
+        arm_scores[m, MEAN, arm] = tally[m, FIRST] + (average + fitted)
+        arm_scores[m, WIDTH, arm] = unit * np.sqrt(max(dot(solved, terms, size), 0.0))
+    return choose(samples, hyper[m], 0.0, arm_scores[m], offered, streams, m)
 
 
 @part
@@ -179,7 +188,7 @@ def solve(model: Any) -> None:
 @brief
 def decide(model: Any, m: int, samples: int, x: Array, offered: Array) -> tuple[int, float]:
     place = _decide(model, m, samples, x, offered)
-    return place, model[-2][m, CHANCE, place]
+    return place, model[-2][m, PROBABILITY, place]
 
 
 @brief

@@ -12,13 +12,13 @@ import xxhash
 
 from fa_torch import limits
 from fa_torch.arrays import Array, State
-from fa_torch.bandits.agent import Agent, Problem
-from fa_torch.bandits.calls import brief
-from fa_torch.bandits.exploration import (
-    CHANCE,
+from fa_torch.bandits.agents.base import BanditAgent, BanditSpec
+from fa_torch.bandits.agents.calls import brief
+from fa_torch.bandits.agents.exploration import (
     FORGETTING,
     MEAN,
     OWN,
+    PROBABILITY,
     REWARD_HIGH,
     REWARD_LOW,
     WIDTH,
@@ -28,7 +28,7 @@ from fa_torch.bandits.exploration import (
 from fa_torch.bandits.inputs import Vector
 from fa_torch.compiled.jit import bare_kernel, inlined
 from fa_torch.compiled.streams import bits_at
-from fa_torch.config.bandit import AgentConfig
+from fa_torch.config.bandit import BanditAgentConfig
 from fa_torch.errors import UserError
 
 # The entries of a member's tally.
@@ -72,7 +72,7 @@ def _row(model: Any, m: int, x: Array, adopt: bool) -> int:
 
 @inlined
 def _decide(model: Any, m: int, x: Array, offered: Array) -> int:
-    _, sizes, hyper, tally, _, _, epochs, counts, sums, sheets, streams = model
+    _, sizes, hyper, tally, _, _, epochs, counts, sums, arm_scores, streams = model
     row = _row(model, m, x, False)
     rounds, n_contexts = max(sizes[0], tally[m, _CLOCK] + (sizes[0] == 0)), max(sizes[1], tally[m, _MET], 1)
     span = tally[m, _HIGH] - tally[m, _LOW] if tally[m, _HIGH] > tally[m, _LOW] else 1.0
@@ -80,9 +80,9 @@ def _decide(model: Any, m: int, x: Array, offered: Array) -> int:
     width = span * bonus(kept, rounds, counts.shape[2], n_contexts, hyper[m, OWN])  # For a count of 1.
     for arm in offered:
         count = counts[m, row, arm]
-        sheets[m, MEAN, arm] = sums[m, row, arm] / count if count > 0 else 0.0
-        sheets[m, WIDTH, arm] = width / np.sqrt(count)
-    return choose(0, hyper[m], 0.0, sheets[m], offered, streams, m)
+        arm_scores[m, MEAN, arm] = sums[m, row, arm] / count if count > 0 else 0.0
+        arm_scores[m, WIDTH, arm] = width / np.sqrt(count)
+    return choose(0, hyper[m], 0.0, arm_scores[m], offered, streams, m)
 
 
 @inlined
@@ -113,7 +113,7 @@ def _learn(model: Any, m: int, x: Array, arm: int, reward: float, replaced: floa
 @brief
 def _decide_one(model: Any, m: int, x: Array, offered: Array) -> tuple[int, float]:
     place = _decide(model, m, x, offered)
-    return place, model[-2][m, CHANCE, place]
+    return place, model[-2][m, PROBABILITY, place]
 
 
 @brief
@@ -129,38 +129,38 @@ def _play(model: Any, first: int, x: Array, rewards: Array, clock: int, every: A
             _learn(model, first + i, x[i, t], arm, rewards[i, t, arm], np.nan, clock + t)
 
 
-class TabularAgent(Agent):
-    def __init__(self, configs: Sequence[AgentConfig], seeds: Sequence[int], problem: Problem) -> None:
-        super().__init__(configs, seeds, problem)
-        self._allocate(problem.n_contexts or _LIVE_CONTEXTS)
+class TabularAgent(BanditAgent):
+    def __init__(self, configs: Sequence[BanditAgentConfig], seeds: Sequence[int], spec: BanditSpec) -> None:
+        super().__init__(configs, seeds, spec)
+        self._allocate(spec.n_contexts or _LIVE_CONTEXTS)
 
     def _allocate(self, n_contexts: int) -> None:
-        count, problem = len(self.seeds), self.problem
-        self.held = {
+        count, spec = len(self.seeds), self.spec
+        self.learned = {
             "tally": np.zeros((count, 16)),
             "names": np.zeros((count, 2 * n_contexts + 1), dtype=np.uint64),
             "rows": np.zeros((count, 2 * n_contexts + 1), dtype=np.int64),
             "epochs": np.zeros((count, n_contexts + 2)),  # The clock of a round with weight 1.
-            "counts": np.zeros((count, n_contexts + 2, problem.n_arms)),
-            "sums": np.zeros((count, n_contexts + 2, problem.n_arms)),
+            "counts": np.zeros((count, n_contexts + 2, spec.n_arms)),
+            "sums": np.zeros((count, n_contexts + 2, spec.n_arms)),
         }
-        salts = np.array([xxhash.xxh64_intdigest(ascii(tuple(entry)).encode()) for entry in problem.inputs], np.uint64)
-        sizes = np.array([problem.rounds, problem.n_contexts], dtype=np.float64)
-        self._model = (salts, sizes, self.hyper, *self.held.values(), self.sheets, self.streams)
+        salts = np.array([xxhash.xxh64_intdigest(ascii(tuple(entry)).encode()) for entry in spec.inputs], np.uint64)
+        sizes = np.array([spec.rounds, spec.n_contexts], dtype=np.float64)
+        self._model = (salts, sizes, self.hyper, *self.learned.values(), self.arm_scores, self.streams)
 
     @classmethod
-    def cost(cls, config: AgentConfig, problem: Problem) -> tuple[float, float]:
-        if problem.n_contexts > limits.CONTEXTS:
+    def cost(cls, config: BanditAgentConfig, spec: BanditSpec) -> tuple[float, float]:
+        if spec.n_contexts > limits.CONTEXTS:
             raise UserError(
-                f"agent.name: ucb would face {problem.n_contexts:,} distinct contexts; the limit is "
+                f"agent.name: ucb would face {spec.n_contexts:,} distinct contexts; the limit is "
                 f"{limits.CONTEXTS:,}. Use linucb or neural, which share what they learn between contexts."
             )
-        n_bytes = (problem.n_contexts or _LIVE_CONTEXTS) * (40.0 + 16 * problem.n_arms)
-        return n_bytes, 1e-7 + 2e-8 * problem.n_arms + 5e-9 * len(problem.inputs)
+        n_bytes = (spec.n_contexts or _LIVE_CONTEXTS) * (40.0 + 16 * spec.n_arms)
+        return n_bytes, 1e-7 + 2e-8 * spec.n_arms + 5e-9 * len(spec.inputs)
 
     def play(self, first: int, x: Array, rewards: Array, clock: int) -> Array:
         arms = np.empty(x.shape[:2], dtype=np.int64)
-        _play(self._model, first, x, rewards, clock, self.every_arm, arms)
+        _play(self._model, first, x, rewards, clock, self.all_arms, arms)
         return arms
 
     def decide(self, x: Vector, offered: Array) -> tuple[int, float]:
@@ -173,20 +173,20 @@ class TabularAgent(Agent):
         _learn_one(self._model, 0, x, arm, new, old, clock)
 
     def reset_reward_scale(self, mean: float, variance: float) -> None:
-        tally = self.held["tally"][0]
+        tally = self.learned["tally"][0]
         tally[[_LOW, _HIGH]] = tally[[_LOW, _HIGH]].clip(*self.hyper[0, [REWARD_LOW, REWARD_HIGH]])
 
     def restore(self, state: State) -> None:
         """The state may be that of a smaller table: a simulation's, or one with fewer arms."""
-        self._allocate(max(self.held["epochs"].shape[1], state["epochs"].shape[1]) - 2)
-        names, rows = self.held["names"], self.held["rows"]
-        for name in self.held.keys() - ({"names", "rows"} if names.shape != state["names"].shape else set()):
-            self.held[name][tuple(map(slice, state[name].shape))] = state[name]
+        self._allocate(max(self.learned["epochs"].shape[1], state["epochs"].shape[1]) - 2)
+        names, rows = self.learned["names"], self.learned["rows"]
+        for name in self.learned.keys() - ({"names", "rows"} if names.shape != state["names"].shape else set()):
+            self.learned[name][tuple(map(slice, state[name].shape))] = state[name]
         for m, before in np.argwhere(state["rows"]) if names.shape != state["names"].shape else ():
             slot = int(state["names"][m, before]) % names.shape[1]
             while rows[m, slot]:
                 slot = (slot + 1) % names.shape[1]
             names[m, slot], rows[m, slot] = state["names"][m, before], state["rows"][m, before]
 
-    def _inherit(self, old: Agent, to: Array, source: Array) -> None:
-        self.restore(old.held)
+    def _inherit(self, old: BanditAgent, to: Array, source: Array) -> None:
+        self.restore(old.learned)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.bandits.inputs import Input
+from fa_torch.bandits.inputs import ContextInput
 from fa_torch.bandits.vectors import check_magnitudes
 from fa_torch.data.columns import Columns, ColumnSpec
 from fa_torch.data.tables import Table
@@ -38,7 +38,7 @@ def _unescaped(word: str) -> str:
     return word[1:] if word[:2] in ("'=", "'+", "'-", "'@") else word
 
 
-def meant(word: str) -> str:
+def canonical_name(word: str) -> str:
     """What is left of a name after a trip through a spreadsheet: 3.0 is 3, and '@a is @a."""
     word = _unescaped(word.strip())
     return word[:-2] if word.endswith(".0") and word[:-2].lstrip("-").isdigit() else word
@@ -86,7 +86,7 @@ def _with_text(columns: Columns, table: Table, name: str, text: Array) -> Column
     )
 
 
-def read_contexts(table: Table, names: list[str], inputs: Sequence[Input]) -> Columns:
+def read_contexts(table: Table, names: list[str], inputs: Sequence[ContextInput]) -> Columns:
     """A key that an agent knows only as a category is read as one, in the agent's own spellings."""
     known: dict[str, list[str]] = {}
     for entry in inputs:
@@ -101,9 +101,9 @@ def read_contexts(table: Table, names: list[str], inputs: Sequence[Input]) -> Co
     codes, levels = columns.codes.astype(np.int32), []
     for name, own, words in zip(columns.category_names, codes.T, columns.levels, strict=True):
         agents = known.get(key_of(name), [])
-        exact, alike = set(agents), {meant(level): level for level in agents}
-        spell = _unescaped if name in marked else meant
-        words = tuple(word if word in exact else alike.get(meant(word), spell(word)) for word in words)
+        exact, alike = set(agents), {canonical_name(level): level for level in agents}
+        spell = _unescaped if name in marked else canonical_name
+        words = tuple(word if word in exact else alike.get(canonical_name(word), spell(word)) for word in words)
         levels.append(tuple(sorted({words[code] for code in np.unique(own[own >= 0]).tolist()})))
         places = {level: place for place, level in enumerate(levels[-1])}
         own[:] = np.array([*(places.get(word, -1) for word in words), -1])[own]

@@ -4,21 +4,21 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from fa_torch.bandits.agent import Problem, make_agent
-from fa_torch.bandits.exploration import MEAN, WIDTH
-from fa_torch.bandits.inputs import Input
-from fa_torch.bandits.scaling import CENTRE, VARIANCE
-from fa_torch.config.bandit import AgentConfig
+from fa_torch.bandits.agents.base import BanditSpec, make_agent
+from fa_torch.bandits.agents.exploration import MEAN, WIDTH
+from fa_torch.bandits.agents.scaling import CENTRE, VARIANCE
+from fa_torch.bandits.inputs import ContextInput
+from fa_torch.config.bandit import BanditAgentConfig
 
 
 def agent_of(kind, n_inputs, n_arms=3, **keys):
-    inputs = [Input(kind, f"x{j}") for j in range(n_inputs)]
-    return make_agent([AgentConfig(**keys)], [0], Problem(inputs, n_arms, rounds=10**7))
+    inputs = [ContextInput(kind, f"x{j}") for j in range(n_inputs)]
+    return make_agent([BanditAgentConfig(**keys)], [0], BanditSpec(inputs, n_arms, rounds=10**7))
 
 
 def beliefs(agent, x):
-    agent.decide(array("d", x), agent.every_arm)
-    return agent.sheets[0, [MEAN, WIDTH]].copy()
+    agent.decide(array("d", x), agent.all_arms)
+    return agent.arm_scores[0, [MEAN, WIDTH]].copy()
 
 
 def ridge_afresh(z, arms, rewards, query, l2, weights=None):
@@ -58,12 +58,12 @@ def test_with_scaling_it_is_ridge_on_contexts_standardised_by_earlier_ones(count
     agent = agent_of("number", 4)
     arms, rewards = play(agent, x, rng)
     used = (
-        np.abs(np.cumsum(x[:, 1]) / np.arange(1, count + 1) - x[0, 1] - agent.held["moments"][0, CENTRE, 2]).argmin()
+        np.abs(np.cumsum(x[:, 1]) / np.arange(1, count + 1) - x[0, 1] - agent.learned["moments"][0, CENTRE, 2]).argmin()
         + 1
     )
     assert used >= max(count / 2, count - 10_000)
     z = (x - x[:used].mean(axis=0)) / x[:used].std(axis=0)
-    assert_allclose(agent.held["moments"][0, VARIANCE, 1:], x[:used].var(axis=0), rtol=1e-7)
+    assert_allclose(agent.learned["moments"][0, VARIANCE, 1:], x[:used].var(axis=0), rtol=1e-7)
     assert_allclose(beliefs(agent, x[5]), ridge_afresh(z, arms, rewards, z[5], 1.0), rtol=1e-5)
 
 
@@ -72,7 +72,7 @@ def test_a_jump_in_scale_keeps_what_was_learned():
     x, agent = rng.normal(size=(900, 2)), agent_of("number", 2)
     x[600:, 0] *= 1000
     arms, rewards = play(agent, x, rng)
-    centre, variance = agent.held["moments"][0, [CENTRE, VARIANCE], 1:]
+    centre, variance = agent.learned["moments"][0, [CENTRE, VARIANCE], 1:]
     assert variance[0] > 1e4
     z = (x - x[0] - centre) / np.sqrt(variance)
     assert_allclose(beliefs(agent, x[7]), ridge_afresh(z, arms, rewards, z[7], 1.0), rtol=1e-8)
@@ -104,8 +104,8 @@ def test_a_new_input_and_a_new_arm_count_as_zero_in_earlier_rounds():
     rng = np.random.default_rng(5)
     x, agent = rng.normal(size=(50, 3)), agent_of("raw", 3)
     arms, rewards = play(agent, x, rng)
-    first, _, third = agent.problem.inputs
-    changed = agent.reshaped([third, Input("level", "site", "nyt"), first], 4)
+    first, _, third = agent.spec.inputs
+    changed = agent.reshaped([third, ContextInput("level", "site", "nyt"), first], 4)
     changed.learn(array("d", [0.5, 1, 2]), 3, 7.0, 51)
     z = np.vstack([np.column_stack([x[:, 2], np.zeros(50), x[:, 0]]), [0.5, 1, 2]])
     assert_allclose(beliefs(changed, z[-1]), ridge_afresh(z, np.r_[arms, 3], np.r_[rewards, 7], z[-1], 1.0), rtol=1e-9)

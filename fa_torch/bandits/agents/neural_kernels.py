@@ -9,8 +9,8 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.bandits import scaling
-from fa_torch.bandits.exploration import MEAN, OWN, WIDTH, choose, clip_reward, spread_of
+from fa_torch.bandits.agents import scaling
+from fa_torch.bandits.agents.exploration import MEAN, OWN, WIDTH, choose, clip_reward, reward_std
 from fa_torch.compiled.jit import kernel, part
 from fa_torch.online.replay import claim, draw
 from fa_torch.training.engines.numba.members import CompiledNetworks, predict_member, train_member
@@ -33,7 +33,7 @@ class Books(NamedTuple):
     seen: Array  # (M, A, 1 + H): an arm's rounds, and for NeuralUCB and NeuralTS, its summed squared features.
     work: Array  # (M, D + 1) the constant 1, and then a shifted context.
     hyper: Array
-    sheets: Array
+    arm_scores: Array
     streams: Array
     inputs: Array  # (M, 1, D) the context, as the network reads it.
 
@@ -65,8 +65,8 @@ def _present(books: Books, m: int, x: Array) -> None:
 @part
 def _choose(books: Books, m: int, count: int, samples: int, logits: Array, offered: Array) -> int:
     """A width is σ/√(1 + n), or σ times what the sheet holds. Inverse-gap weighting takes γ = gamma √(A t) / σ."""
-    tally, sheet, seen = books.tally[m], books.sheets[m], books.seen[m]
-    unit = spread_of(count, tally[REWARDS], tally[REWARD_SQUARES])
+    tally, sheet, seen = books.tally[m], books.arm_scores[m], books.seen[m]
+    unit = reward_std(count, tally[REWARDS], tally[REWARD_SQUARES])
     for arm in offered:
         sheet[MEAN, arm] = tally[LOW] + (tally[HIGH] - tally[LOW]) / (1 + np.exp(-np.float64(logits[arm])))
         sheet[WIDTH, arm] = unit * (1 / np.sqrt(1 + seen[arm, 0]) if seen.shape[1] == 1 else sheet[WIDTH, arm])

@@ -11,8 +11,8 @@ import xxhash
 
 from fa_torch import limits
 from fa_torch.arrays import Array
-from fa_torch.bandits.inputs import Input
-from fa_torch.bandits.logged_cells import TEXT_KEYS, key_of, meant, read_contexts, read_lists, refuse, spellings
+from fa_torch.bandits.inputs import ContextInput
+from fa_torch.bandits.logs.cells import TEXT_KEYS, canonical_name, key_of, read_contexts, read_lists, refuse, spellings
 from fa_torch.bandits.vectors import check_magnitudes
 from fa_torch.config.offpolicy import LogConfig
 from fa_torch.data.columns import Columns
@@ -29,7 +29,7 @@ _PROPENSITY_NAMES = re.compile(
 
 
 @dataclass(frozen=True)
-class Logged:
+class LoggedRounds:
     table: Table
     columns: Columns  # The contexts.
     arms: list[str]  # Those that were taken, and any others that were on offer.
@@ -53,7 +53,7 @@ class Logged:
         """Each row's decision_id, or "" for none."""
         column = _id_column(self.table)
         words, places = spellings(self.table, column) if column else ([""], np.zeros(len(self.table), np.int64))
-        return [meant(words[place]) for place in places.tolist()]
+        return [canonical_name(words[place]) for place in places.tolist()]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -67,12 +67,14 @@ class Logged:
 
 def place_names(words: Sequence[str], arms: list[str]) -> Array:
     """Each name's place in `arms`, to which new ones are added."""
-    places = {meant(arm): place for place, arm in enumerate(arms)} | {arm: place for place, arm in enumerate(arms)}
+    places = {canonical_name(arm): place for place, arm in enumerate(arms)} | {
+        arm: place for place, arm in enumerate(arms)
+    }
     for word in words:
         if word not in places:
-            places[word] = places.setdefault(meant(word), len(arms))
+            places[word] = places.setdefault(canonical_name(word), len(arms))
             if places[word] == len(arms):
-                arms.append(meant(word))
+                arms.append(canonical_name(word))
     if len(arms) > limits.ARMS:
         raise UserError(f"There are {len(arms):,} distinct actions; the limit is {limits.ARMS:,}. Check data.action.")
     return np.array([places[word] for word in words], dtype=np.int64)
@@ -144,7 +146,7 @@ def _without_repeats(table: Table, config: LogConfig, default_reward: float) -> 
     return replace(table, cells=cells, rows=table.rows[kept], notes=table.notes + notes)
 
 
-def _propensity_columns(table: Table, names: list[str], inputs: Sequence[Input]) -> list[str]:
+def _propensity_columns(table: Table, names: list[str], inputs: Sequence[ContextInput]) -> list[str]:
     """Columns with a propensity's name and values, unless they are known to be part of the context."""
     if TEXT_KEYS in table.names:  # An export: all but its own columns came from contexts.
         return [name for name in names if name == "propensity"]
@@ -161,13 +163,13 @@ def _propensity_columns(table: Table, names: list[str], inputs: Sequence[Input])
 def read_logged(
     source: Any,
     config: LogConfig,
-    inputs: Sequence[Input] = (),
+    inputs: Sequence[ContextInput] = (),
     arms: Sequence[str] = (),
     *,
     weighted: bool = True,
     besides: Sequence[str] = (),
     default_reward: float = 0.0,
-) -> Logged:
+) -> LoggedRounds:
     """inputs and arms: those of an agent, whose kinds and spellings the table is read with.
 
     weighted: whether propensities and offers are needed. besides: further columns that are no context.
@@ -197,4 +199,6 @@ def read_logged(
     for name in _propensity_columns(table, names, inputs):
         names.remove(name)
         table.notes.append(f"{name} looks like a propensity, so it is no input. List it under data.types if it is one.")
-    return Logged(table, read_contexts(table, names, inputs), known, actions, rewards, propensities, offers, offer)
+    return LoggedRounds(
+        table, read_contexts(table, names, inputs), known, actions, rewards, propensities, offers, offer
+    )

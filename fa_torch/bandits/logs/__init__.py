@@ -1,0 +1,1 @@
+"""Tables of logged rounds, as off-policy evaluation and `Bandit.learn_from` read them."""
