@@ -1,8 +1,15 @@
 """What each entry of an agent's context vector means."""
 
-from typing import Any, Literal, NamedTuple
+from array import array
+from typing import Literal, NamedTuple, TypeAlias
 
-Vector = Any  # One context, as an array.array of float64, which is quicker to make and fill than NumPy's.
+import numpy as np
+
+from fa_torch import limits
+from fa_torch.arrays import Array
+from fa_torch.errors import UserError
+
+Vector: TypeAlias = "array[float]"  # One context. It is quicker to make and fill than a NumPy array.
 
 
 class ContextInput(NamedTuple):
@@ -15,3 +22,11 @@ class ContextInput(NamedTuple):
     @property
     def is_number(self) -> bool:
         return self.kind in ("number", "raw")
+
+
+def check_magnitudes(numbers: Array, names: list[str], source: str, rows: Array) -> None:
+    for row, column in np.argwhere(np.abs(numbers) > limits.MAGNITUDE)[:1]:
+        raise UserError(
+            f"{source}, row {rows[row]}, column {names[column]}: {numbers[row, column]:g} is beyond "
+            f"±{limits.MAGNITUDE:g}. Use other units, or list it as a missing value."
+        )

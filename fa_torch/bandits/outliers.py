@@ -16,7 +16,7 @@ _EARLY_FENCE = 1000.0  # While the sample is too small to trust.
 _TRUSTED_SAMPLE = 16
 _SAMPLE = 128
 _RECENT = 32
-_STRAGGLERS = 1 / 8  # The share of recent values that may stay behind when a number moves to a new range.
+_LAGGING_SHARE = 1 / 8  # The share of recent values that may stay behind when a number moves to a new range.
 _MOVED_WIDTH = 100.0  # Bounds that widen by this factor at once also mark such a move.
 _EXTREMES = 8
 _KEPT_BOUNDS = 32
@@ -95,22 +95,22 @@ class UsualRange:
         recent.append(value)
         del recent[:-_RECENT]
         _, low, high = self.history[-1]
-        left = not low <= value <= high and self._recent_share(low, high) <= _STRAGGLERS
-        returned = bool(self.former) and self._recent_share(*self.former) >= 1 - _STRAGGLERS
-        spoilt = left or returned
+        left = not low <= value <= high and self._recent_share(low, high) <= _LAGGING_SHARE
+        returned = bool(self.former) and self._recent_share(*self.former) >= 1 - _LAGGING_SHARE
+        restart = left or returned
         slot = len(self.sample) if self.changes <= _SAMPLE else xxhash.xxh32_intdigest(b"", self.changes) % self.changes
-        if spoilt or slot < _SAMPLE:
+        if restart or slot < _SAMPLE:
             before, trusted = [low, high], len(self.sample) > _TRUSTED_SAMPLE
             self.sample[slot : slot + 1] = [value]
             low, high = self._update_bounds(defaulted)
-            if spoilt := spoilt or (trusted and high - low > _MOVED_WIDTH * (before[1] - before[0])):
+            if restart := restart or (trusted and high - low > _MOVED_WIDTH * (before[1] - before[0])):
                 self.sample, self.changes, self.former = recent[:], len(recent), [] if returned else before
                 low, high = self._update_bounds(defaulted)
-            if spoilt := spoilt or self.lowest < low - (high - low) or self.highest > high + (high - low):
+            if restart := restart or self.lowest < low - (high - low) or self.highest > high + (high - low):
                 self.lowest, self.highest = inf, -inf
         if low <= value <= high and not self.lowest <= value <= self.highest:
             self.lowest, self.highest = min(self.lowest, value), max(self.highest, value)
-        return spoilt
+        return restart
 
     def _recent_share(self, low: float, high: float) -> float:
         full = len(self.recent) == _RECENT

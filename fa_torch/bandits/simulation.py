@@ -1,4 +1,4 @@
-"""A stack of agents that play an environment, and the regret that they gather."""
+"""A stack of agents that play an environment, and their cumulative regret."""
 
 import time
 
@@ -14,11 +14,11 @@ from fa_torch.study.results import Curve
 
 _POINTS = 200
 _SLICE_SECONDS = 0.25
-_PIECE_VALUES = 2**17  # A member's rounds are drawn in pieces that stay in the cache.
+_CHUNK_VALUES = 2**17  # A member's rounds are drawn in chunks that stay in the cache.
 
 
 @kernel
-def _gather(expected: Array, rewards: Array, arms: Array, done: int, steps: Array, sums: Array, points: Array) -> None:
+def _add_up(expected: Array, rewards: Array, arms: Array, done: int, steps: Array, sums: Array, points: Array) -> None:
     """Add to each member's regret and reward, (m, 2), and copy them to points, (m, 2, T), at the listed steps."""
     first = 0
     while steps[first] <= done:
@@ -45,9 +45,9 @@ class Simulation:
         self._steps = np.unique(-(-np.arange(1, _POINTS + 1) * self._rounds // _POINTS))
         self._sums, self._points = np.zeros((count, 2)), np.zeros((count, 2, len(self._steps)))
         self._seconds = seconds * count + (1e-4 if agent.lockstep else 0.0)
-        self._piece = max(16, _PIECE_VALUES // (len(environment.inputs) + 2 * len(environment.arms)))
+        self._chunk = max(16, _CHUNK_VALUES // (len(environment.inputs) + 2 * len(environment.arms)))
         if agent.lockstep:
-            self._piece = max(16, min(self._piece, 32 * self._piece // count))
+            self._chunk = max(16, min(self._chunk, 32 * self._chunk // count))
 
     @property
     def device(self) -> torch.device:
@@ -78,10 +78,10 @@ class Simulation:
 
     def _play(self, members: slice, stop: int) -> None:
         seeds = list(self._agent.seeds[members])
-        for start in range(self._done, stop, self._piece):
-            x, expected, rewards = self._environment.rounds(seeds, start, min(stop, start + self._piece))
+        for start in range(self._done, stop, self._chunk):
+            x, expected, rewards = self._environment.rounds(seeds, start, min(stop, start + self._chunk))
             arms = self._agent.play(members.start, x, rewards, start + 1)
-            _gather(expected, rewards, arms, start, self._steps, self._sums[members], self._points[members])
+            _add_up(expected, rewards, arms, start, self._steps, self._sums[members], self._points[members])
 
     def curves(self) -> dict[str, Curve]:
         steps = self._steps[self._steps <= self._done]

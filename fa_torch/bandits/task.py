@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from fa_torch.arrays import unnest
-from fa_torch.bandits.agents.base import BanditSpec, agent_class, make_agent, shape
+from fa_torch.bandits.agents.base import BanditSpec, MemberCost, stack_shape
+from fa_torch.bandits.agents.factory import agent_class, make_agent
 from fa_torch.bandits.agents.saved import SavedAgent
 from fa_torch.bandits.environments import BanditEnvironment, make_environment
 from fa_torch.bandits.simulation import Simulation
@@ -39,7 +40,7 @@ class BanditTask(Task[BanditConfig]):
         known: dict[str, BanditEnvironment] = {}
         self._environments: list[BanditEnvironment] = []
         self._specs: list[BanditSpec] = []
-        self._costs: list[tuple[float, float]] = []
+        self._costs: list[MemberCost] = []
         for config in (setting.config for setting in self.settings):
             if (name := repr(config.env)) not in known:
                 known[name] = make_environment(config.env, frame)
@@ -47,7 +48,8 @@ class BanditTask(Task[BanditConfig]):
             n_contexts = found.n_contexts if config.agent.name == "ucb" else 0
             spec = BanditSpec(found.inputs, len(found.arms), config.rounds, n_contexts, precision=config.precision)
             cost = agent_class(config.agent).cost(config.agent, spec)
-            require_memory(2 * cost[0], "one agent", "Use fewer arms or inputs, or lower agent.hidden or agent.replay.")
+            remedy = "Use fewer arms or inputs, or lower agent.hidden or agent.replay."
+            require_memory(2 * cost.n_bytes, "one agent", remedy)
             self._environments.append(found)
             self._specs.append(spec)
             self._costs.append(cost)
@@ -60,21 +62,20 @@ class BanditTask(Task[BanditConfig]):
         if config.agent.name != "neural":
             return torch.device("cpu")
         alike = sum(other.config.agent.name == "neural" for other in self.settings) * config.seeds
-        return choose_device(config.device, self._costs[setting][1] * alike * config.rounds, 4 * config.rounds)
+        seconds = self._costs[setting].round_seconds * alike * config.rounds
+        return choose_device(config.device, seconds, 4 * config.rounds)
 
     def plan(self, workers: int) -> list[list[int]]:
         shapes = [
-            (id(found), setting.config.rounds, shape(setting.config.agent))
+            (id(found), setting.config.rounds, stack_shape(setting.config.agent))
             for found, setting in zip(self._environments, self.settings, strict=True)
         ]
 
         def most(member: Member) -> int:
             config = self.settings[member.setting].config
-            on_gpu = config.agent.name == "neural" and (
-                config.device == "cuda" or self._device(member.setting).type == "cuda"
-            )
-            kind = "cuda" if on_gpu else "cpu"
-            return min(_STACK_MEMBERS[kind], int(_STACK_BYTES[kind] / self._costs[member.setting][0]))
+            asks_for_gpu = config.agent.name == "neural" and config.device == "cuda"
+            kind = "cuda" if asks_for_gpu or self._device(member.setting).type == "cuda" else "cpu"
+            return min(_STACK_MEMBERS[kind], int(_STACK_BYTES[kind] / self._costs[member.setting].n_bytes))
 
         return self.partition(lambda member: shapes[member.setting], most, workers)
 
@@ -85,7 +86,7 @@ class BanditTask(Task[BanditConfig]):
         configs = [self.settings[member.setting].config.agent for member in own]
         agent = make_agent(configs, [member.seed for member in own], spec)
         saved = [m for m, member in enumerate(own) if member.seed == self.config.seed]
-        return Simulation(agent, self._environments[setting], self._costs[setting][1], saved)
+        return Simulation(agent, self._environments[setting], self._costs[setting].round_seconds, saved)
 
     def score(self, finished: list[StackResult]) -> Scores:
         metrics = {name: self.collect(finished, name) for name in self.config.metrics()}
@@ -126,9 +127,9 @@ class BanditTask(Task[BanditConfig]):
             values = scores.members[select]
             [gap] = estimates((values[places[second]] - values[places[results.best]])[None])
             if np.isfinite(gap.low):
-                verdict = "so the two are level" if gap.low <= 0 <= gap.high else "so the difference is clear"
+                comparison = "so the two are level" if gap.low <= 0 <= gap.high else "so the difference is clear"
                 lines.append(
                     f"Seed for seed, the {select} of the next, {self.settings[second].label}, differs by "
-                    f"{number(gap.value)} ({number(gap.low)} to {number(gap.high)}), {verdict}."
+                    f"{number(gap.value)} ({number(gap.low)} to {number(gap.high)}), {comparison}."
                 )
         return lines

@@ -87,14 +87,13 @@ class BanditAgentConfig(Section):
     replay: ReplayConfig = section(ReplayConfig, "What the network learns from.", when=_NEURAL)
 
     @property
-    def samples(self) -> bool:
-        """Whether it is a Thompson agent."""
+    def is_thompson(self) -> bool:
         return self.name == "lints" or (self.name == "neural" and self.explore == "ts")
 
     def defaults(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
-        if self.samples or self.name == "ucb":
-            found["agent.alpha"] = 0.5 if self.samples else 1.0
+        if self.is_thompson or self.name == "ucb":
+            found["agent.alpha"] = 0.5 if self.is_thompson else 1.0
         if self.name == "neural":
             found["agent.replay.start"] = 8
             if self.explore == "epsilon":

@@ -1,21 +1,26 @@
 """What the simulation and the live bandit ask of an agent."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from importlib import import_module
-from typing import Any
+from functools import cached_property
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
 from fa_torch.arrays import Array, State
-from fa_torch.bandits.agents.exploration import REWARD_HIGH, REWARD_LOW
+from fa_torch.bandits.agents.calls import specialise
+from fa_torch.bandits.agents.exploration import HYPERPARAMETERS
 from fa_torch.bandits.inputs import ContextInput, Vector
 from fa_torch.compiled.streams import stream_keys
 from fa_torch.config.bandit import BanditAgentConfig
 
+if TYPE_CHECKING:
+    import torch
+
 _LIVE_SAMPLES = 64  # Thompson draws from which a live agent estimates its probabilities.
-_KINDS = {"ucb": "tabular:TabularAgent", "neural": "neural:NeuralAgent"}
 
 
 @dataclass(frozen=True)
@@ -24,12 +29,17 @@ class BanditSpec:
     n_arms: int
     rounds: int = 0  # 0 for a live bandit, which knows neither this
     n_contexts: int = 0  # nor how many distinct contexts there are.
-    device: Any = "cpu"
+    device: "torch.device | str" = "cpu"
     precision: str = "float32"
     engine: str = "auto"
 
 
-def shape(config: BanditAgentConfig) -> tuple[Any, ...]:
+class MemberCost(NamedTuple):
+    n_bytes: float
+    round_seconds: float  # A guess.
+
+
+def stack_shape(config: BanditAgentConfig) -> Hashable:
     """What the members of one stack must share."""
     network = (config.explore, *config.hidden, config.replay, config.forgetting) if config.name == "neural" else ()
     return config.name, config.degree, *network
@@ -49,15 +59,13 @@ class BanditAgent(ABC):
         self.streams = stream_keys(seeds, "choice")
         self.arm_scores = np.zeros((len(seeds), 4, spec.n_arms))  # In the rows that `exploration` names.
         self.all_arms = np.arange(spec.n_arms)
-        # One draw is Thompson sampling itself. The others serve only to tell its probabilities.
-        self.samples = 0 if not configs[0].samples else 1 if spec.rounds else _LIVE_SAMPLES
-        self.hyper = np.array([_hyper(config) for config in configs])
-        self.learned: State = {}  # All that has been learned, with members along axis 0.
+        self.hyper = np.concatenate([_hyperparameters(config, live=not spec.rounds) for config in configs])
+        self.learned: State = {}  # With members along axis 0. Its names are those of the stored format.
 
     @classmethod
     @abstractmethod
-    def cost(cls, config: BanditAgentConfig, spec: BanditSpec) -> tuple[float, float]:
-        """One member's bytes, and a guess at its seconds per round. Refuses one that is past a limit."""
+    def cost(cls, config: BanditAgentConfig, spec: BanditSpec) -> MemberCost:
+        """Refuses an agent that is past a limit."""
 
     @abstractmethod
     def play(self, first: int, x: Array, rewards: Array, clock: int) -> Array:
@@ -75,23 +83,23 @@ class BanditAgent(ABC):
         """Replace a reward that was learned."""
 
     @abstractmethod
-    def _inherit(self, old: Any, to: Array, source: Array) -> None:
+    def _copy_learned(self, old: Self, to: Array, source: Array) -> None:
         """Take what `old` learned. Its inputs at `source` are the ones at `to` here."""
 
-    def reshaped(self, inputs: list[ContextInput], n_arms: int) -> "BanditAgent":
+    def reshaped(self, inputs: list[ContextInput], n_arms: int) -> Self:
         """This agent with other inputs or further arms. A new input counts as 0 in all earlier contexts."""
-        new = make_agent(self.configs, self.seeds, replace(self.spec, inputs=inputs, n_arms=n_arms))
+        new = type(self)(self.configs, self.seeds, replace(self.spec, inputs=inputs, n_arms=n_arms))
         new.streams[:], new.hyper[:] = self.streams, self.hyper
-        new._inherit(self, *shared_places(inputs, self.spec.inputs))
+        new._copy_learned(self, *shared_places(inputs, self.spec.inputs))
         return new
 
-    def without_number(self, inputs: list[ContextInput]) -> "BanditAgent":
+    def without_number(self, inputs: list[ContextInput]) -> Self:
         """This agent with fewer inputs, and no trace of the scale of a number that it has lost."""
         return self.reshaped(inputs, self.spec.n_arms)
 
     def bound_rewards(self, low: float, high: float) -> None:
         """Clip later rewards to this range wherever they would affect other arms than their own."""
-        self.hyper[:, REWARD_LOW], self.hyper[:, REWARD_HIGH] = low, high
+        self.hyper["reward_low"], self.hyper["reward_high"] = low, high
 
     @abstractmethod
     def reset_reward_scale(self, mean: float, variance: float) -> None:
@@ -102,8 +110,8 @@ class BanditAgent(ABC):
         return self.learned
 
     def restore(self, state: State) -> None:
-        for name, array in self.learned.items():
-            array[...] = state[name]
+        for name, values in self.learned.items():
+            values[...] = state[name]
 
     def diverged(self) -> Array:
         return np.zeros(len(self.seeds), dtype=bool)
@@ -113,28 +121,60 @@ class BanditAgent(ABC):
         return np.tile([np.nan if entry.kind == "number" else 0.0 for entry in self.spec.inputs], (len(self.seeds), 1))
 
 
-def _hyper(config: BanditAgentConfig) -> tuple[float, ...]:
-    """In the columns that `exploration` names."""
-    rule = config.explore if config.name == "neural" else config.name
-    own = {"ucb": config.delta, "neural": config.gamma * (rule == "squarecb")}.get(config.name, config.l2)
-    alpha, epsilon = config.alpha * (rule not in ("epsilon", "greedy")), 1.0 if rule == "uniform" else config.epsilon
-    return alpha, epsilon, config.forgetting, own, -np.inf, np.inf
+class KernelAgent(BanditAgent):
+    """An agent whose methods are the functions `play`, `decide`, `learn` and `correct` of a module of kernels."""
+
+    kernels: ModuleType
+    kernel_state: tuple[Array | int, ...]  # The NamedTuple that is their first argument.
+
+    def play(self, first: int, x: Array, rewards: Array, clock: int) -> Array:
+        arms = np.empty(x.shape[:2], dtype=np.int64)
+        self.kernels.play(self.kernel_state, first, x, rewards, clock, self.all_arms, arms)
+        return arms
+
+    @cached_property
+    def _decide(self) -> Callable[..., tuple[int, float]]:
+        return specialise(self.kernels.decide, self.kernel_state, array("d"), self.all_arms)
+
+    @cached_property
+    def _learn(self) -> Callable[..., None]:
+        return specialise(self.kernels.learn, self.kernel_state, array("d"), 0, 0.0, 0)
+
+    @cached_property
+    def _correct(self) -> Callable[..., None]:
+        return specialise(self.kernels.correct, self.kernel_state, array("d"), 0, 0.0, 0.0, 0)
+
+    def decide(self, x: Vector, offered: Array) -> tuple[int, float]:
+        return self._decide(self.kernel_state, x, offered)
+
+    def learn(self, x: Vector, arm: int, reward: float, clock: int) -> None:
+        self._learn(self.kernel_state, x, arm, reward, clock)
+
+    def correct(self, x: Vector, arm: int, old: float, new: float, clock: int) -> None:
+        self._correct(self.kernel_state, x, arm, old, new, clock)
 
 
-def shared_places(new: Sequence[Any], old: Sequence[Any]) -> tuple[Array, Array]:
+def _hyperparameters(config: BanditAgentConfig, live: bool) -> Array:
+    rule, hyper = config.explore if config.name == "neural" else config.name, np.zeros(1, HYPERPARAMETERS)
+    # One draw is Thompson sampling itself. The others serve only to estimate its probabilities.
+    hyper["thompson_samples"] = config.is_thompson * (_LIVE_SAMPLES if live else 1)
+    hyper["alpha"] = config.alpha * (rule not in ("epsilon", "greedy"))
+    hyper["gamma"] = config.gamma * (rule == "squarecb")
+    hyper["epsilon"] = 1.0 if rule == "uniform" else config.epsilon
+    hyper["forgetting"], hyper["l2"], hyper["delta"] = config.forgetting, config.l2, config.delta
+    hyper["reward_low"], hyper["reward_high"] = -np.inf, np.inf
+    return hyper
+
+
+def as_records(values: Array, fields: Sequence[str]) -> Array:
+    """A view of a float64 array, with the first entries of its last axis as named fields."""
+    layout = {"names": fields, "formats": [np.float64] * len(fields), "itemsize": 8 * values.shape[-1]}
+    return values.view(np.dtype(layout, align=True))[..., 0]  # type: ignore[call-overload]
+
+
+def shared_places(new: Sequence[Hashable], old: Sequence[Hashable]) -> tuple[Array, Array]:
     """Where the items that both lists hold are, in each."""
     before = {item: place for place, item in enumerate(old)}
     pairs = [(place, before[item]) for place, item in enumerate(new) if item in before]
     to, source = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
     return to, source
-
-
-def agent_class(config: BanditAgentConfig) -> type[BanditAgent]:
-    """Imported on demand, so that a service with a linear agent never loads torch."""
-    module, _, name = _KINDS.get(config.name, "linear:LinearAgent").partition(":")
-    kind: type[BanditAgent] = getattr(import_module(f"fa_torch.bandits.agents.{module}"), name)
-    return kind
-
-
-def make_agent(configs: Sequence[BanditAgentConfig], seeds: Sequence[int], spec: BanditSpec) -> BanditAgent:
-    return agent_class(configs[0])(configs, seeds, spec)

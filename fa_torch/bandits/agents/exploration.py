@@ -3,7 +3,7 @@
 Every agent, simulated or live, chooses through `choose`, so a logged propensity is always the true one.
 """
 
-from typing import Final
+from typing import Any
 
 import numpy as np
 
@@ -12,19 +12,13 @@ from fa_torch.compiled.jit import part
 from fa_torch.compiled.streams import normal, uniform
 from fa_torch.online.exploration import highest
 
-# The columns of the (M, 6) table of what may differ between members.
-ALPHA: Final = 0
-EPSILON: Final = 1
-FORGETTING: Final = 2
-OWN: Final = 3  # The agent's own constant: the ridge penalty, the tabular δ, or the network's gamma.
-REWARD_LOW: Final = 4
-REWARD_HIGH: Final = 5
+Record = Any  # An element of a record array, whose fields a kernel reads as attributes.
+# One member's record: all that may differ within a stack. An agent ignores the fields that are another's.
+_REALS = ("alpha", "epsilon", "forgetting", "l2", "delta", "gamma", "reward_low", "reward_high")
+HYPERPARAMETERS = np.dtype([("thompson_samples", np.int64), *((name, np.float64) for name in _REALS)], align=True)
 
-# The rows of a member's (4, A) sheet. An agent fills the first two for every arm; the others follow `offered`.
-MEAN: Final = 0
-WIDTH: Final = 1
-SCORE: Final = 2
-PROBABILITY: Final = 3
+# The rows of a member's (4, A) arm scores. An agent fills the first two by arm; the others are in the offered order.
+MEAN, WIDTH, SCORE, PROBABILITY = range(4)
 
 
 @part
@@ -50,36 +44,37 @@ def _inverse_gap(scores: Array, gamma: float, probabilities: Array) -> None:
 
 
 @part
-def choose(samples: int, hyper: Array, gamma: float, sheet: Array, offered: Array, streams: Array, m: int) -> int:
+def choose(hyper: Record, gamma: float, arm_scores: Array, offered: Array, streams: Array, m: int) -> int:
     """Fill the probability of each offered arm, and return the place in `offered` of one drawn from them.
 
     An arm scores mean + α width, or with Thompson samples, each of that many draws of N(mean, (α width)²).
     The best score is played, unless a positive γ asks for inverse-gap weighting. A share ε is then uniform.
     """
-    count, alpha, epsilon = len(offered), hyper[ALPHA], hyper[EPSILON]
-    scores, probabilities = sheet[SCORE, :count], sheet[PROBABILITY, :count]
+    count, alpha, epsilon, samples = len(offered), hyper.alpha, hyper.epsilon, hyper.thompson_samples
+    scores, probabilities = arm_scores[SCORE, :count], arm_scores[PROBABILITY, :count]
     for i in range(count):
         probabilities[i] = 0.0
     for _ in range(max(1, samples)):
         for i in range(count):
-            push = normal(streams, m) if samples else 1.0
-            scores[i] = sheet[MEAN, offered[i]] + (alpha * push * sheet[WIDTH, offered[i]] if alpha > 0 else 0.0)
+            z = normal(streams, m) if samples else 1.0
+            bonus = alpha * z * arm_scores[WIDTH, offered[i]] if alpha > 0 else 0.0
+            scores[i] = arm_scores[MEAN, offered[i]] + bonus
         if gamma > 0:
             _inverse_gap(scores, gamma, probabilities)
         else:
             _share_among_best(scores, 1 / max(1, samples), probabilities)
-    left, drawn = uniform(streams, m), 0
+    remaining, drawn = uniform(streams, m), 0
     for i in range(count):
         probabilities[i] = min(1.0, (1 - epsilon) * probabilities[i] + epsilon / count)
-        if left >= 0 and probabilities[i] > 0:
-            left, drawn = left - probabilities[i], i
+        if remaining >= 0 and probabilities[i] > 0:
+            remaining, drawn = remaining - probabilities[i], i
     return drawn
 
 
 @part
-def clip_reward(hyper: Array, reward: float) -> float:
+def clip_reward(hyper: Record, reward: float) -> float:
     """A reward as it enters the statistics that all arms share."""
-    return float(min(max(reward, hyper[REWARD_LOW]), hyper[REWARD_HIGH]))
+    return float(min(max(reward, hyper.reward_low), hyper.reward_high))
 
 
 @part

@@ -1,63 +1,174 @@
-"""A ridge regression for each arm, updated one round at a time: the model of LinUCB and linear Thompson sampling.
+"""The kernels of LinUCB and linear Thompson sampling: a ridge regression for each arm, updated one round at a time.
 
 With φ the terms of a context and r̄ the mean of all rewards, arm a's weights minimise
     Σ (r - r̄ - w·φ)² + w'Λw    over the rounds in which it was played,
 where w'Λw is l2 times the squared norm that w has in standardised coordinates. The sums Σφφ' and Σφr
 never depend on the scale. Only Λ does, and (Σφφ' + Λ)⁻¹ is solved afresh whenever Λ changes.
 
-model: the tuple that `LinearAgent` lays out.
+`_update` is the LinUCB update, and `_choose_arm` computes the upper confidence bounds. There are T terms.
 """
 
-from typing import Any, Final
+from typing import NamedTuple
 
 import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.bandits.agents import scaling
-from fa_torch.bandits.agents.calls import brief
-from fa_torch.bandits.agents.exploration import (
-    FORGETTING,
-    MEAN,
-    OWN,
-    PROBABILITY,
-    WIDTH,
-    choose,
-    clip_reward,
-    reward_std,
-)
+from fa_torch.bandits.agents.calls import ONLY_MEMBER, brief
+from fa_torch.bandits.agents.exploration import MEAN, PROBABILITY, WIDTH, choose, clip_reward, reward_std
 from fa_torch.bandits.agents.scaling import CENTRE, SQUARES, SUM, VARIANCE
-from fa_torch.compiled.jit import kernel, part
+from fa_torch.compiled.jit import inlined, kernel, part
 from fa_torch.compiled.simd import dot, multiply
 
-# The entries of a member's tally. Rewards are measured from the first one.
-COUNT: Final = 0
-DUE: Final = 1  # The count at which to solve afresh.
-FIRST: Final = 2
-REWARDS: Final = 3
-REWARD_SQUARES: Final = 4
-EPOCH: Final = 5  # The clock of a round with weight 1.
+# rescale_at: the count at which to take a new scale. reward_origin: the first reward, from which all sums measure.
+# weight_origin: with forgetting, the clock of a round with weight 1.
+STATISTICS = ("count", "rescale_at", "reward_origin", "reward_sum", "reward_squares", "weight_origin")
+SCRATCH_ROWS = _TERMS, _VECTOR, _SPARE = range(3)  # One more row follows for each arm.
+_MAX_WEIGHT = 1.2  # With forgetting, later rounds weigh more, until all sums are shrunk by this much at once.
 
-_HEAVIEST = 1.2  # With forgetting, later rounds weigh more, until all sums are shrunk by this much at once.
+
+class RidgeState(NamedTuple):
+    factors: Array  # (T, degree): the inputs whose product each term is.
+    scaled: Array  # (T,) whether a term is standardised.
+    origin: Array  # (M, D), and
+    moments: Array  # (M, 5, T), as `scaling` takes them.
+    statistics: Array  # (M,) records of STATISTICS.
+    gram: Array  # (M, A, T²): Σφφ'. Its first row is Σφ.
+    inverse: Array  # (M, A, T²): (Σφφ' + Λ)⁻¹.
+    targets: Array  # (M, A, T): Σφr.
+    scratch: Array
+    hyper: Array  # This and the rest are the `BanditAgent`'s.
+    arm_scores: Array
+    streams: Array
 
 
 @part
-def _product(a: Array, b: Array, c: Array, rows: int, depth: int, width: int, add: bool) -> None:
-    multiply(a, depth, 1, b, c, rows, depth, width, add)
+def _update(state: RidgeState, m: int, x: Array, arm: int, reward: float, clock: int) -> None:
+    """A ← A + φφ' and b ← b + φr for the played arm, with A⁻¹ kept current by the Sherman-Morrison formula."""
+    statistics, scratch, size = state.statistics[m], state.scratch[m], len(state.factors)
+    terms, solved, inverse = scratch[_TERMS], scratch[_VECTOR], state.inverse[m, arm]
+    weight, stale = _round_weight(state, m, clock)
+    if statistics.count == 0:
+        statistics.reward_origin = clip_reward(state.hyper[m], reward)
+    statistics.count += 1
+    sparse = _expand(x, state.origin[m], True, state.factors, scratch)
+    _add_outer(state.gram[m, arm], terms, weight, size, scratch[_SPARE])
+    _add_reward(state, m, arm, weight, reward, statistics.reward_origin)
+    if scaling.observe(state.moments[m], terms, weight) or stale or statistics.count >= statistics.rescale_at:
+        _solve(state, m)
+    else:
+        _times(inverse, terms, size, sparse, solved)
+        _add_outer(inverse, solved, -weight / (1 + weight * dot(solved, terms, size)), size, scratch[_SPARE])
 
 
 @part
-def _expand(x: Array, origin: Array, adopt: bool, factors: Array, work: Array) -> bool:
-    """Write the terms of a context to work[0]. Returns whether most of them are zero."""
-    inputs, used = work[1], 0
-    scaling.shift(x, origin, adopt, inputs)
+def _choose_arm(state: RidgeState, m: int, x: Array, offered: Array) -> int:
+    """mean = r̄ + w·φ, and width = σ √(φ'A⁻¹φ), where σ is the standard deviation of all rewards."""
+    statistics, scratch, scores = state.statistics[m], state.scratch[m], state.arm_scores[m]
+    size, terms, total = len(state.factors), scratch[_TERMS], state.moments[m, SUM, 0]
+    sparse = _expand(x, state.origin[m], False, state.factors, scratch)
+    average = statistics.reward_sum / total if total > 0 else 0.0
+    sigma = reward_std(total, statistics.reward_sum, statistics.reward_squares)
+    for arm in offered:  # All products first, so that the processor overlaps them.
+        if sparse:
+            _times(state.inverse[m, arm], terms, size, sparse, scratch[_SPARE + 1 + arm])
+        else:
+            multiply(terms, 0, 1, state.inverse[m, arm], scratch[_SPARE + 1 + arm], 1, size, size, False)
+    for arm in offered:
+        solved = scratch[_SPARE + 1 + arm]
+        fitted = dot(solved, state.targets[m, arm], size) - average * dot(solved, state.gram[m, arm], size)
+        scores[MEAN, arm] = statistics.reward_origin + (average + fitted)
+        scores[WIDTH, arm] = sigma * np.sqrt(max(dot(solved, terms, size), 0.0))
+    return choose(state.hyper[m], 0.0, scores, offered, state.streams, m)
+
+
+@inlined
+def _add_reward(state: RidgeState, m: int, arm: int, weight: float, reward: float, replaced: float) -> None:
+    """Exchange one reward for another in the sums, with the terms in scratch. The origin stands for none."""
+    statistics = state.statistics[m]
+    origin = statistics.reward_origin
+    new, old, clipped = reward - origin, replaced - origin, clip_reward(state.hyper[m], reward) - origin
+    statistics.reward_sum += weight * (clipped - old)
+    statistics.reward_squares += weight * (clipped**2 - old**2)
+    for t in range(len(state.factors)):
+        state.targets[m, arm, t] += weight * (new - old) * state.scratch[m, _TERMS, t]
+
+
+@inlined
+def _round_weight(state: RidgeState, m: int, clock: int) -> tuple[float, bool]:
+    """A round's weight, and whether all sums were shrunk first, which leaves the inverses stale."""
+    statistics, forgetting = state.statistics[m], state.hyper[m].forgetting
+    weight = forgetting ** (statistics.weight_origin - clock) if forgetting < 1 else 1.0
+    if weight <= _MAX_WEIGHT:
+        return weight, False
+    for arm in range(state.gram.shape[1]):
+        _shrink(state.gram[m, arm], 1 / weight)
+        _shrink(state.targets[m, arm], 1 / weight)
+    _shrink(state.moments[m, SUM], 1 / weight)
+    _shrink(state.moments[m, SQUARES], 1 / weight)
+    statistics.reward_sum /= weight
+    statistics.reward_squares /= weight
+    statistics.weight_origin = clock
+    return 1.0, True
+
+
+@part
+def _shrink(values: Array, factor: float) -> None:
+    for at in range(len(values)):
+        values[at] = values[at] * factor if abs(values[at]) > 1e-200 else 0.0  # Never a slow denormal number.
+
+
+@part
+def _solve(state: RidgeState, m: int) -> None:
+    """Take the present scale, and invert Σφφ' + Λ for every arm."""
+    statistics, moments, size, l2 = state.statistics[m], state.moments[m], len(state.factors), state.hyper[m].l2
+    statistics.rescale_at = scaling.rescale(moments, state.scaled, statistics.count)
+    moments[CENTRE, 0] = 1.0  # The standardised intercept is w·centre.
+    for arm in range(state.gram.shape[1]):
+        matrix, gram = state.inverse[m, arm], state.gram[m, arm]
+        for at in range(len(matrix)):
+            matrix[at] = gram[at]
+        _add_outer(matrix, moments[CENTRE], l2, size, state.scratch[m, _SPARE])
+        for t in range(1, size):
+            matrix[t * size + t] += l2 * moments[VARIANCE, t]
+        _invert(matrix, moments[VARIANCE], state.scratch[m])
+
+
+@part
+def _invert(matrix: Array, variance: Array, scratch: Array) -> None:
+    """Invert in place by the sweep operator (Goodnight 1979). Terms that never varied get rows of zeros."""
+    size, row = len(variance), scratch[_VECTOR]
+    for k in range(size):
+        pivot = matrix[k * size + k]
+        gain = 1 / pivot if variance[k] > 0 and pivot > 0 else 0.0
+        for t in range(size):
+            row[t] = matrix[k * size + t]
+        _add_outer(matrix, row, -gain, size, scratch[_SPARE])
+        for t in range(size):
+            matrix[k * size + t] = matrix[t * size + k] = gain * row[t]
+        matrix[k * size + k] = -gain
+    for at in range(len(matrix)):
+        matrix[at] = -matrix[at]
+
+
+@part
+def _expand(x: Array, origin: Array, set_origin: bool, factors: Array, scratch: Array) -> bool:
+    """Write the terms of a context to scratch. Returns whether most of them are zero."""
+    inputs, nonzero = scratch[_VECTOR], 0
+    scaling.shift(x, origin, set_origin, inputs)
     inputs[len(origin)] = 1.0
     for t in range(len(factors)):
         term = inputs[factors[t, 0]]
         for power in range(1, factors.shape[1]):
             term *= inputs[factors[t, power]]
-        work[0, t] = term
-        used += term != 0
-    return 3 * used < len(factors)
+        scratch[_TERMS, t] = term
+        nonzero += term != 0
+    return 3 * nonzero < len(factors)
+
+
+@part
+def _product(a: Array, b: Array, c: Array, rows: int, depth: int, width: int, add: bool) -> None:
+    multiply(a, depth, 1, b, c, rows, depth, width, add)
 
 
 @part
@@ -76,129 +187,35 @@ def _add_outer(matrix: Array, vector: Array, gain: float, size: int, spare: Arra
     _product(spare, vector, matrix, size, 1, size, True)
 
 
-@part
-def _invert(matrix: Array, variance: Array, work: Array) -> None:
-    """Invert in place by the sweep operator (Goodnight 1979). Terms that never varied get rows of zeros."""
-    size, row = len(variance), work[1]
-    for k in range(size):
-        pivot = matrix[k * size + k]
-        gain = 1 / pivot if variance[k] > 0 and pivot > 0 else 0.0
-        for t in range(size):
-            row[t] = matrix[k * size + t]
-        _add_outer(matrix, row, -gain, size, work[2])
-        for t in range(size):
-            matrix[k * size + t] = matrix[t * size + k] = gain * row[t]
-        matrix[k * size + k] = -gain
-    for at in range(len(matrix)):
-        matrix[at] = -matrix[at]
+@kernel
+def solve(state: RidgeState) -> None:
+    for m in range(len(state.streams)):
+        _solve(state, m)
 
 
-@part
-def _solve(model: Any, m: int) -> None:
-    """Take the present scale, and invert Σφφ' + Λ for every arm."""
-    _, scaled, hyper, _, moments, tally, gram, inverse, _, work, _, _ = model
-    size, l2 = len(scaled), hyper[m, OWN]
-    tally[m, DUE] = scaling.settle(moments[m], scaled, tally[m, COUNT])
-    moments[m, CENTRE, 0] = 1.0  # The standardised intercept is w·centre.
-    for arm in range(gram.shape[1]):
-        matrix, sums = inverse[m, arm], gram[m, arm]
-        for at in range(len(matrix)):
-            matrix[at] = sums[at]
-        _add_outer(matrix, moments[m, CENTRE], l2, size, work[m, 2])
-        for t in range(1, size):
-            matrix[t * size + t] += l2 * moments[m, VARIANCE, t]
-        _invert(matrix, moments[m, VARIANCE], work[m])
+@brief
+def decide(state: RidgeState, x: Array, offered: Array) -> tuple[int, float]:
+    place = _choose_arm(state, ONLY_MEMBER, x, offered)
+    return place, state.arm_scores[0, PROBABILITY, place]
 
 
-@part
-def _shrink(values: Array, factor: float) -> None:
-    for at in range(len(values)):
-        values[at] = values[at] * factor if abs(values[at]) > 1e-200 else 0.0  # Never a slow denormal number.
+@brief
+def learn(state: RidgeState, x: Array, arm: int, reward: float, clock: int) -> None:
+    _update(state, ONLY_MEMBER, x, arm, reward, clock)
 
 
-@part
-def _forget(model: Any, m: int, factor: float) -> None:
-    _, _, _, _, moments, tally, gram, _, targets, _, _, _ = model
-    for arm in range(gram.shape[1]):
-        _shrink(gram[m, arm], factor)
-        _shrink(targets[m, arm], factor)
-    _shrink(moments[m, SUM], factor)
-    _shrink(moments[m, SQUARES], factor)
-    _shrink(tally[m, REWARDS : REWARD_SQUARES + 1], factor)
-
-
-@part
-def _decide(model: Any, m: int, samples: int, x: Array, offered: Array) -> int:
-    """mean = r̄ + w·φ, and width = σ √(φ'(Σφφ' + Λ)⁻¹φ), where σ is the spread of all rewards."""
-    factors, _, hyper, origin, moments, tally, gram, inverse, targets, work, arm_scores, streams = model
-    size, terms, total = len(factors), work[m, 0], moments[m, SUM, 0]
-    sparse = _expand(x, origin[m], False, factors, work[m])
-    average = tally[m, REWARDS] / total if total > 0 else 0.0
-    unit = reward_std(total, tally[m, REWARDS], tally[m, REWARD_SQUARES])
-    for arm in offered:  # All products first, so that the processor overlaps them.
-        if sparse:
-            _times(inverse[m, arm], terms, size, sparse, work[m, 3 + arm])
-        else:
-            multiply(terms, 0, 1, inverse[m, arm], work[m, 3 + arm], 1, size, size, False)
-    for arm in offered:
-        solved = work[m, 3 + arm]
-        fitted = dot(solved, targets[m, arm], size) - average * dot(solved, gram[m, arm], size)  # Row 0 is Σφ.
-        arm_scores[m, MEAN, arm] = tally[m, FIRST] + (average + fitted)
-        arm_scores[m, WIDTH, arm] = unit * np.sqrt(max(dot(solved, terms, size), 0.0))
-    return choose(samples, hyper[m], 0.0, arm_scores[m], offered, streams, m)
-
-
-@part
-def _learn(model: Any, m: int, x: Array, arm: int, reward: float, replaced: float, clock: int) -> None:
-    """Add a round, or if `replaced` is not NaN, exchange that reward of an earlier round for this one."""
-    factors, _, hyper, origin, moments, tally, gram, inverse, targets, work, _, _ = model
-    size, terms, solved, fresh = len(factors), work[m, 0], work[m, 1], np.isnan(replaced)
-    weight, stale = 1.0, False
-    if hyper[m, FORGETTING] < 1:
-        weight = hyper[m, FORGETTING] ** (tally[m, EPOCH] - clock)
-        if weight > _HEAVIEST:
-            _forget(model, m, 1 / weight)
-            weight, stale, tally[m, EPOCH] = 1.0, True, clock
-    clipped = clip_reward(hyper[m], reward)
-    if tally[m, COUNT] == 0:
-        tally[m, FIRST] = clipped
-    new, old = reward - tally[m, FIRST], 0.0 if fresh else replaced - tally[m, FIRST]
-    tally[m, REWARDS] += weight * (clipped - tally[m, FIRST] - old)
-    tally[m, REWARD_SQUARES] += weight * ((clipped - tally[m, FIRST]) ** 2 - old**2)
-    sparse = _expand(x, origin[m], fresh, factors, work[m])
-    for t in range(size):
-        targets[m, arm, t] += weight * (new - old) * terms[t]
-    if fresh:
-        _add_outer(gram[m, arm], terms, weight, size, work[m, 2])
-        tally[m, COUNT] += 1
-        stale |= scaling.observe(moments[m], terms, weight) or tally[m, COUNT] >= tally[m, DUE]
+@brief
+def correct(state: RidgeState, x: Array, arm: int, old: float, new: float, clock: int) -> None:
+    weight, stale = _round_weight(state, ONLY_MEMBER, clock)
+    _expand(x, state.origin[0], False, state.factors, state.scratch[0])
+    _add_reward(state, ONLY_MEMBER, arm, weight, new, old)
     if stale:
-        _solve(model, m)
-    elif fresh:  # Sherman and Morrison.
-        _times(inverse[m, arm], terms, size, sparse, solved)
-        _add_outer(inverse[m, arm], solved, -weight / (1 + weight * dot(solved, terms, size)), size, work[m, 2])
+        _solve(state, ONLY_MEMBER)
 
 
 @kernel
-def solve(model: Any) -> None:
-    for m in range(len(model[-1])):
-        _solve(model, m)
-
-
-@brief
-def decide(model: Any, m: int, samples: int, x: Array, offered: Array) -> tuple[int, float]:
-    place = _decide(model, m, samples, x, offered)
-    return place, model[-2][m, PROBABILITY, place]
-
-
-@brief
-def learn(model: Any, m: int, x: Array, arm: int, reward: float, replaced: float, clock: int) -> None:
-    _learn(model, m, x, arm, reward, replaced, clock)
-
-
-@kernel
-def play(model: Any, samples: int, first: int, x: Array, rewards: Array, clock: int, every: Array, arms: Array) -> None:
+def play(state: RidgeState, first: int, x: Array, rewards: Array, clock: int, offered: Array, arms: Array) -> None:
     for i in range(len(x)):
         for t in range(x.shape[1]):
-            arm = arms[i, t] = _decide(model, first + i, samples, x[i, t], every)
-            _learn(model, first + i, x[i, t], arm, rewards[i, t, arm], np.nan, clock + t)
+            arm = arms[i, t] = _choose_arm(state, first + i, x[i, t], offered)
+            _update(state, first + i, x[i, t], arm, rewards[i, t, arm], clock + t)

@@ -1,51 +1,56 @@
-"""All of a neural agent's round but the network itself, and the loop that joins the two on a CPU.
+"""The kernels of the neural agent: scaling, exploration and replay, and the loop that trains a member on a CPU.
 
 An output is the logit of the expected reward, measured from the lowest remembered reward (0) to the highest (1).
 Replay holds contexts and rewards unscaled, and each batch is scaled as it is drawn.
 """
 
-from typing import Any, Final, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.bandits.agents import scaling
-from fa_torch.bandits.agents.exploration import MEAN, OWN, WIDTH, choose, clip_reward, reward_std
+from fa_torch.bandits.agents.exploration import MEAN, WIDTH, Record, choose, clip_reward, reward_std
 from fa_torch.compiled.jit import kernel, part
 from fa_torch.online.replay import claim, draw
 from fa_torch.training.engines.numba.members import CompiledNetworks, predict_member, train_member
 
-# The entries of a member's tally. The sums measure rewards from the first one.
-_DUE: Final = 0  # The count of rounds at which to take a new scale.
-LOW: Final = 1
-HIGH: Final = 2
-FIRST: Final = 3
-REWARDS: Final = 4
-REWARD_SQUARES: Final = 5
+# rescale_at: the count at which to take a new scale. reward_origin: the first reward, from which the sums measure.
+STATISTICS = ("rescale_at", "lowest_reward", "highest_reward", "reward_origin", "reward_sum", "reward_squares")
+OUTCOME = ("reward", "arm", "clock")
 
 
-class Books(NamedTuple):
-    scaled: Array  # (D + 1,) as `scaling` takes it.
-    origin: Array  # (M, D)
-    moments: Array  # (M, 5, D + 1)
-    affine: Array  # (M, 2, D) the centre and gain that the network's first layer expects.
-    tally: Array
-    seen: Array  # (M, A, 1 + H): an arm's rounds, and for NeuralUCB and NeuralTS, its summed squared features.
-    work: Array  # (M, D + 1) the constant 1, and then a shifted context.
-    hyper: Array
+class NeuralState(NamedTuple):
+    scaled: Array  # (D + 1,),
+    origin: Array  # (M, D), and
+    moments: Array  # (M, 5, D + 1), as `scaling` takes them.
+    affine: Array  # (M, 2, D): the centre and the gain that the network's first layer expects.
+    statistics: Array  # (M,) records of STATISTICS.
+    plays: Array  # (M, A): each arm's rounds.
+    has_widths: bool  # Whether the caller fills in the widths of NeuralUCB and NeuralTS.
+    shifted: Array  # (M, D + 1) scratch: the constant 1, and then a context less its origin.
+    inputs: Array  # (M, 1, D): the present context, as the network reads it,
+    logits: Array  # and (M, A) the network's outputs.
+    hyper: Array  # This and the rest are the `BanditAgent`'s.
     arm_scores: Array
     streams: Array
-    inputs: Array  # (M, 1, D) the context, as the network reads it.
 
 
-class Memory(NamedTuple):
+class ReplayArrays(NamedTuple):
     added: Array
     streams: Array
     contexts: Array  # (M, capacity, D)
-    outcomes: Array  # (M, capacity, 3) reward, arm and clock.
+    outcomes: Array  # (M, capacity) records of OUTCOME.
     rows: Array  # (M, B) of the batch,
-    x: Array  # (M, B, D)
-    y: Array  # and (M, B, 2).
+    x: Array  # (M, B, D) its contexts,
+    y: Array  # and (M, B, 2) its targets and arms.
+
+
+class NetworkTraining(NamedTuple):
+    networks: CompiledNetworks
+    lr: Array  # (M, 1)
+    input_rows: Array  # (M, 1, 1), and
+    batch_rows: Array  # (M, 1, B): all rows, in order.
 
 
 @part
@@ -57,114 +62,116 @@ def _standardise(shifted: Array, affine: Array, out: Array) -> None:
 
 
 @part
-def _present(books: Books, m: int, x: Array) -> None:
-    scaling.shift(x, books.origin[m], False, books.work[m, 1:])
-    _standardise(books.work[m, 1:], books.affine[m], books.inputs[m, 0])
+def _set_input(state: NeuralState, m: int, x: Array) -> None:
+    scaling.shift(x, state.origin[m], False, state.shifted[m, 1:])
+    _standardise(state.shifted[m, 1:], state.affine[m], state.inputs[m, 0])
 
 
 @part
-def _choose(books: Books, m: int, count: int, samples: int, logits: Array, offered: Array) -> int:
-    """A width is σ/√(1 + n), or σ times what the sheet holds. Inverse-gap weighting takes γ = gamma √(A t) / σ."""
-    tally, sheet, seen = books.tally[m], books.arm_scores[m], books.seen[m]
-    unit = reward_std(count, tally[REWARDS], tally[REWARD_SQUARES])
+def _choose_arm(state: NeuralState, m: int, count: int, offered: Array) -> int:
+    """A width is σ/√(1 + n), or σ times the caller's. Inverse-gap weighting takes γ = gamma √(A t) / σ."""
+    statistics, scores = state.statistics[m], state.arm_scores[m]
+    sigma = reward_std(count, statistics.reward_sum, statistics.reward_squares)
+    low, span = statistics.lowest_reward, statistics.highest_reward - statistics.lowest_reward
     for arm in offered:
-        sheet[MEAN, arm] = tally[LOW] + (tally[HIGH] - tally[LOW]) / (1 + np.exp(-np.float64(logits[arm])))
-        sheet[WIDTH, arm] = unit * (1 / np.sqrt(1 + seen[arm, 0]) if seen.shape[1] == 1 else sheet[WIDTH, arm])
-    gamma = books.hyper[m, OWN] * np.sqrt(len(offered) * count) / unit
-    return choose(samples, books.hyper[m], gamma, sheet, offered, books.streams, m)
+        scores[MEAN, arm] = low + span / (1 + np.exp(-np.float64(state.logits[m, arm])))
+        scores[WIDTH, arm] = sigma * (scores[WIDTH, arm] if state.has_widths else 1 / np.sqrt(1 + state.plays[m, arm]))
+    gamma = state.hyper[m].gamma * np.sqrt(len(offered) * count) / sigma
+    return choose(state.hyper[m], gamma, scores, offered, state.streams, m)
 
 
 @part
-def _count_reward(tally: Array, reward: float, sign: float) -> None:
-    tally[LOW], tally[HIGH] = min(tally[LOW], reward), max(tally[HIGH], reward)
-    tally[REWARDS] += sign * (reward - tally[FIRST])
-    tally[REWARD_SQUARES] += sign * (reward - tally[FIRST]) ** 2
+def _count_reward(statistics: Record, reward: float, sign: float) -> None:
+    statistics.lowest_reward = min(statistics.lowest_reward, reward)
+    statistics.highest_reward = max(statistics.highest_reward, reward)
+    statistics.reward_sum += sign * (reward - statistics.reward_origin)
+    statistics.reward_squares += sign * (reward - statistics.reward_origin) ** 2
 
 
 @part
-def _remember(books: Books, memory: Memory, m: int, x: Array, arm: int, reward: float, clock: int) -> bool:
-    """Add a round. Returns whether the moments now hold a new scale."""
-    row, tally, work = claim(memory.added, m, memory.contexts.shape[1]), books.tally[m], books.work[m]
-    scaling.shift(x, books.origin[m], True, work[1:])
+def _add_round(state: NeuralState, replay: ReplayArrays, m: int, x: Array, arm: int, reward: float, clock: int) -> bool:
+    """Returns whether the moments now hold a new scale."""
+    row, statistics, shifted = claim(replay.added, m, replay.contexts.shape[1]), state.statistics[m], state.shifted[m]
+    scaling.shift(x, state.origin[m], True, shifted[1:])
     for j in range(len(x)):
-        memory.contexts[m, row, j] = work[j + 1]
-    memory.outcomes[m, row, 0], memory.outcomes[m, row, 1], memory.outcomes[m, row, 2] = reward, arm, clock
-    books.seen[m, arm, 0] += 1
-    reward = clip_reward(books.hyper[m], reward)
-    if memory.added[m] == 1:
-        tally[LOW] = tally[HIGH] = tally[FIRST] = reward
-    _count_reward(tally, reward, 1.0)
-    if scaling.observe(books.moments[m], work, 1.0) or memory.added[m] >= tally[_DUE]:
-        tally[_DUE] = scaling.settle(books.moments[m], books.scaled, np.float64(memory.added[m]))
+        replay.contexts[m, row, j] = shifted[j + 1]
+    outcome, clipped = replay.outcomes[m, row], clip_reward(state.hyper[m], reward)
+    outcome.reward, outcome.arm, outcome.clock = reward, arm, clock
+    state.plays[m, arm] += 1
+    if replay.added[m] == 1:
+        statistics.lowest_reward = statistics.highest_reward = statistics.reward_origin = clipped
+    _count_reward(statistics, clipped, 1.0)
+    if scaling.observe(state.moments[m], shifted, 1.0) or replay.added[m] >= statistics.rescale_at:
+        statistics.rescale_at = scaling.rescale(state.moments[m], state.scaled, np.float64(replay.added[m]))
         return True
     return False
 
 
 @part
-def _draw_batch(books: Books, memory: Memory, m: int) -> None:
-    rows, contexts, outcomes, x, y = memory.rows[m], memory.contexts[m], memory.outcomes[m], memory.x[m], memory.y[m]
-    draw(memory.added, memory.streams, m, len(contexts), rows)
-    low, span, affine = books.tally[m, LOW], books.tally[m, HIGH] - books.tally[m, LOW], books.affine[m]
+def _draw_batch(state: NeuralState, replay: ReplayArrays, m: int) -> None:
+    rows, contexts, outcomes, x, y = replay.rows[m], replay.contexts[m], replay.outcomes[m], replay.x[m], replay.y[m]
+    draw(replay.added, replay.streams, m, len(contexts), rows)
+    low, high, affine = state.statistics[m].lowest_reward, state.statistics[m].highest_reward, state.affine[m]
     for i in range(len(rows)):
-        y[i, 0] = min(max((outcomes[rows[i], 0] - low) / span, 0.0), 1.0) if span > 0 else 0.5
-        y[i, 1] = outcomes[rows[i], 1]
+        y[i, 0] = min(max((outcomes[rows[i]].reward - low) / (high - low), 0.0), 1.0) if high > low else 0.5
+        y[i, 1] = outcomes[rows[i]].arm
     for i in range(len(rows)):
         _standardise(contexts[rows[i]], affine, x[i])
 
 
-# Python passes plain tuples, whose types Numba tells much sooner than those of named ones.
 @kernel
-def present(books: Any, x: Array) -> None:
+def set_inputs(state: NeuralState, x: Array) -> None:
     for m in range(len(x)):
-        _present(Books(*books), m, x[m])
+        _set_input(state, m, x[m])
 
 
 @kernel
-def choose_all(books: Any, added: Array, samples: int, logits: Array, offered: Array, places: Array) -> None:
+def choose_arms(state: NeuralState, counts: Array, offered: Array, places: Array) -> None:
     for m in range(len(places)):
-        places[m] = _choose(Books(*books), m, added[m], samples, logits[m, 0], offered)
+        places[m] = _choose_arm(state, m, counts[m], offered)
 
 
 @kernel
-def remember(books: Any, memory: Any, x: Array, arms: Array, rewards: Array, clock: int, stale: Array) -> bool:
-    found = False
+def add_rounds(
+    state: NeuralState, replay: ReplayArrays, x: Array, arms: Array, rewards: Array, clock: int, rescaled: Array
+) -> bool:
+    """Returns whether any member has a new scale, and marks those in `rescaled`."""
     for m in range(len(x)):
-        stale[m] = _remember(Books(*books), Memory(*memory), m, x[m], arms[m], rewards[m], clock)
-        found |= stale[m]
-    return found
+        rescaled[m] = _add_round(state, replay, m, x[m], arms[m], rewards[m], clock)
+    return bool(rescaled.any())
 
 
 @kernel
-def draw_batches(books: Any, memory: Any, count: int) -> None:
-    for m in range(count):
-        _draw_batch(Books(*books), Memory(*memory), m)
+def draw_batches(state: NeuralState, replay: ReplayArrays) -> None:
+    for m in range(len(replay.added)):
+        _draw_batch(state, replay, m)
 
 
 @kernel
-def exchange_reward(tally: Array, hyper: Array, old: float, new: float) -> None:
-    _count_reward(tally, old, -1.0)
-    _count_reward(tally, clip_reward(hyper, new), 1.0)
+def replace_reward(state: NeuralState, old: float, new: float) -> None:
+    _count_reward(state.statistics[0], old, -1.0)
+    _count_reward(state.statistics[0], clip_reward(state.hyper[0], new), 1.0)
 
 
 @kernel
 def play(
-    books: Books, memory: Memory, nets: CompiledNetworks, lr: Array, orders: Any, logits: Array, m: int, start: int,
-    x: Array, rewards: Array, clock: int, due: Array, every: Array, arms: Array,
+    state: NeuralState, replay: ReplayArrays, training: NetworkTraining, m: int, start: int,
+    x: Array, rewards: Array, clock: int, trains: Array, offered: Array, arms: Array,
 ) -> int:  # fmt: skip
-    """One member's rounds, in half steps from `start`: an even one acts, and an odd one trains if that is due.
+    """One member's rounds, in half steps from `start`: an even one acts, and an odd one trains if `trains[t]`.
 
-    Returns the half step at which to go on once a new scale is applied, or 0 at the end.
-    orders: the rows (M, 1, n) of `inputs` and of a batch.
+    Returns the half step at which to go on once the caller has applied a new scale, or 0 at the end.
     """
+    networks = training.networks
     for half in range(start, 2 * len(x)):
-        t, trains = half // 2, half % 2
-        if trains and due[t]:
-            _draw_batch(books, memory, m)
-            train_member(nets, m, memory.x, memory.y, orders[1], lr)
-        elif not trains:
-            _present(books, m, x[t])
-            predict_member(nets, m, nets.weights, books.inputs, orders[0], logits)
-            arm = arms[t] = _choose(books, m, memory.added[m], np.int64(0), logits[m], every)  # type: ignore[arg-type]
-            if _remember(books, memory, m, x[t], arm, rewards[t, arm], clock + t):
+        t = half // 2
+        if half % 2 == 0:
+            _set_input(state, m, x[t])
+            predict_member(networks, m, networks.weights, state.inputs, training.input_rows, state.logits)
+            arm = arms[t] = _choose_arm(state, m, replay.added[m], offered)
+            if _add_round(state, replay, m, x[t], arm, rewards[t, arm], clock + t):
                 return half + 1
+        elif trains[t]:
+            _draw_batch(state, replay, m)
+            train_member(networks, m, replay.x, replay.y, training.batch_rows, training.lr)
     return 0

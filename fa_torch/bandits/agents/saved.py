@@ -42,6 +42,5 @@ class SavedAgent:
             raise UserError(f"{run} holds a run of task: {task}, which has no bandit agent. Name one of task: bandit.")
         found = read_json(run / "model" / "agent.json", FORMAT)
         state, _ = read_arrays(run / "model" / "agent.safetensors")
-        return cls(
-            found["agent"], [ContextInput(*entry) for entry in found["inputs"]], found["arms"], found["rounds"], state
-        )
+        inputs = [ContextInput(*entry) for entry in found["inputs"]]
+        return cls(found["agent"], inputs, found["arms"], found["rounds"], state)

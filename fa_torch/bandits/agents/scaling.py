@@ -1,10 +1,8 @@
-"""Scale contexts by those met so far.
+"""Standardise a stream of contexts by their running moments.
 
 An agent stores what it learns in unscaled coordinates, or converts it exactly, so the scale may change at
-any time. It stays fixed until the count of contexts has doubled, or until they stray far from it.
+any time. It stays fixed until the count of contexts has doubled, or until a variance has grown.
 """
-
-from typing import Final
 
 import numpy as np
 
@@ -12,25 +10,23 @@ from fa_torch.arrays import Array
 from fa_torch.compiled.jit import part
 
 # The rows of a member's (5, T) moments. Term 0 is the constant 1, so its sum is the total weight.
-SUM: Final = 0
-SQUARES: Final = 1
-CENTRE: Final = 2
-VARIANCE: Final = 3  # 0 for a term that has never varied, which agents leave out.
-ALLOWANCE: Final = 4  # Squared distance from the centre that may still arrive before the scale is stale.
+# VARIANCE is 0 for a term that has never varied, which agents leave out. ALLOWANCE is the squared distance from
+# the centre that may still arrive before the scale is stale.
+SUM, SQUARES, CENTRE, VARIANCE, ALLOWANCE = range(5)
 
-_STRAY = 4.0  # The scale is stale once a variance may have grown by this many times itself.
+_MAX_GROWTH = 4.0  # The scale is stale once a variance may have grown by this many times itself.
 _RESOLUTION = 1e-10  # A variance below this share of the mean square is rounding.
-_MOST_ROUNDS = 10_000
+_MAX_ROUNDS = 10_000
 
 
 @part
-def shift(x: Array, origin: Array, adopt: bool, out: Array) -> None:
-    """out = x - origin, and 0 for a missing number. With `adopt`, a number's first value becomes its origin.
+def shift(x: Array, origin: Array, set_origin: bool, out: Array) -> None:
+    """out = x - origin, and 0 for a missing number. With `set_origin`, a number's first value becomes its origin.
 
     Sums of squares of numbers such as timestamps would otherwise lose their variance to rounding.
     """
     for j in range(len(origin)):
-        if adopt and np.isnan(origin[j]):
+        if set_origin and np.isnan(origin[j]):
             origin[j] = x[j]
         moved = x[j] - origin[j]
         out[j] = 0.0 if np.isnan(moved) else moved
@@ -49,7 +45,7 @@ def observe(moments: Array, terms: Array, weight: float) -> bool:
 
 
 @part
-def settle(moments: Array, scaled: Array, count: float) -> float:
+def rescale(moments: Array, scaled: Array, count: float) -> float:
     """Fix the scale at the moments so far. Returns the count of contexts at which to do so again."""
     total = max(moments[SUM, 0], 1e-100)
     for j in range(moments.shape[1]):
@@ -58,6 +54,6 @@ def settle(moments: Array, scaled: Array, count: float) -> float:
             centre, square = moments[SUM, j] / total, moments[SQUARES, j] / total
             floor = _RESOLUTION * square + 1e-250
             variance = square - centre**2 if square - centre**2 > floor else 0.0
-            allowance = _STRAY * total * max(variance, floor)
+            allowance = _MAX_GROWTH * total * max(variance, floor)
         moments[CENTRE, j], moments[VARIANCE, j], moments[ALLOWANCE, j] = centre, variance, allowance
-    return count + min(max(count, 1), _MOST_ROUNDS)
+    return count + min(max(count, 1), _MAX_ROUNDS)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 from fa_torch import limits
 from fa_torch.bandits.agents.exploration import MEAN, PROBABILITY
 from fa_torch.bandits.agents.saved import SavedAgent
+from fa_torch.bandits.inputs import ContextInput, Vector
 from fa_torch.bandits.live import checks
-from fa_torch.bandits.live.checks import Action
+from fa_torch.bandits.live.checks import Action, Context
 from fa_torch.bandits.live.log import DECISION_ID, MemoryLog
 from fa_torch.bandits.live.worker import LiveWorker, Offer, model_name, read_config
 from fa_torch.config.text import plain
@@ -18,7 +19,11 @@ from fa_torch.errors import UserError
 if TYPE_CHECKING:
     import pandas as pd
 
+GivenContext = Mapping[str, Any] | None
+Actions = Iterable[Action] | None
 PathLike = str | os.PathLike[str]
+# A decision's number, arm and context, then its vector and the inputs which that is valid for.
+_Pending = tuple[int, int, Context, Vector | None, list[ContextInput] | None]
 _RECENT = 4096  # Decisions whose vectors are kept, so that a prompt reward needs no look-up.
 
 
@@ -46,7 +51,7 @@ class Bandit:
 
     def __init__(
         self,
-        actions: Iterable[Action] | None = None,
+        actions: Actions = None,
         agent: Mapping[str, Any] | str | None = None,
         store: PathLike | None = None,
         *,
@@ -64,7 +69,7 @@ class Bandit:
         keywords = plain({name: value for name, value in given.items() if value is not None})
         names = None if actions is None else checks.actions(actions)
         self._worker = LiveWorker(names, None if store is None else checks.path(store, "store"), keywords, _start)
-        self._recent: dict[str, tuple[Any, ...]] = {}
+        self._recent: dict[str, _Pending] = {}
 
     @classmethod
     def from_run(cls, run: PathLike, **keywords: Any) -> Self:
@@ -79,7 +84,7 @@ class Bandit:
             raise UserError("agent: a run's agent can change only its alpha, gamma, epsilon and delta.")
         return cls(keywords.pop("actions", start.arms), agent, **keywords, _start=start)
 
-    def act(self, context: Mapping[str, Any] | None = None, actions: Iterable[Action] | None = None) -> Decision:
+    def act(self, context: GivenContext = None, actions: Actions = None) -> Decision:
         """Choose an action, from among `actions` if they are given. With a store, it is committed on return."""
         worker = self._worker
         with worker.lock:
@@ -95,7 +100,7 @@ class Bandit:
             decision_id = f"{worker.tag}-{number}"
             if len(self._recent) >= _RECENT:
                 self._recent.clear()
-            self._recent[decision_id] = number, arm, checked, x, familiar and model.vocabulary.inputs
+            self._recent[decision_id] = number, arm, checked, x, model.vocabulary.inputs if familiar else None
             return tuple.__new__(Decision, (decision_id, offer.names[place], propensity))
 
     def reward(self, decision_id: str, reward: float) -> None:
@@ -110,12 +115,12 @@ class Bandit:
             if recent is None or recent[0] <= worker.log.dropped:
                 recent = self._find(decision_id)
             number, arm, context, x, inputs = recent
-            position, model = worker.log.add_reward(decision_id, number, reward), worker.model
-            if position == model.counts.seen + 1:  # Otherwise other workers' rewards come first, at the next reading.
+            reward_number, model = worker.log.add_reward(decision_id, number, reward), worker.model
+            if reward_number == model.position.seen + 1:  # Otherwise the next reading takes it, in order.
                 model.learn_reward(number, arm, context, reward, x if inputs is model.vocabulary.inputs else None)
-                model.counts.seen = position
+                model.position.seen = reward_number
 
-    def _find(self, decision_id: Any) -> tuple[Any, ...]:
+    def _find(self, decision_id: Any) -> _Pending:
         worker, log = self._worker, self._worker.log
         parts = DECISION_ID.fullmatch(decision_id) if isinstance(decision_id, str) else None
         row = log.find(int(parts[2])) if parts else None
@@ -130,12 +135,12 @@ class Bandit:
             hint = f" Without a store, only the latest {log.history:,} decisions are kept: raise history."
         raise UserError(f"The decision ID {repr(decision_id)[:80]} is unknown.{hint}")
 
-    def _offer(self, actions: Iterable[Action] | None) -> Offer:
+    def _offer(self, actions: Actions) -> Offer:
         if not self._worker.active:
             raise UserError("Every action is retired. Add one with add_action.")
         return self._worker.offer if actions is None else self._worker.offer_of(actions)
 
-    def _arm_scores(self, context: Any, actions: Iterable[Action] | None, row: int) -> dict[Action, float]:
+    def _arm_scores(self, context: GivenContext, actions: Actions, row: int) -> dict[Action, float]:
         worker = self._worker
         with worker.lock:
             worker.catch_up(eager=True)
@@ -144,15 +149,11 @@ class Bandit:
             values = agent.arm_scores[0, row, offer.arms if row == MEAN else slice(len(offer.arms))]
             return dict(zip(offer.names, values.tolist(), strict=True))
 
-    def probabilities(
-        self, context: Mapping[str, Any] | None = None, actions: Iterable[Action] | None = None
-    ) -> dict[Action, float]:
+    def probabilities(self, context: GivenContext = None, actions: Actions = None) -> dict[Action, float]:
         """What `act` would draw from now. Nothing is logged."""
         return self._arm_scores(context, actions, PROBABILITY)
 
-    def estimates(
-        self, context: Mapping[str, Any] | None = None, actions: Iterable[Action] | None = None
-    ) -> dict[Action, float]:
+    def estimates(self, context: GivenContext = None, actions: Actions = None) -> dict[Action, float]:
         """The reward that the model expects of each action. Nothing is logged."""
         return self._arm_scores(context, actions, MEAN)
 
@@ -200,7 +201,7 @@ class Bandit:
         return export_table(self._worker, None if path is None else checks.path(path, "path"))
 
     def close(self) -> None:
-        """Save a snapshot and let go of the store. Nothing is lost without it, and a later call opens it again."""
+        """Save a snapshot and release the store. Nothing is lost without it, and a later call opens it again."""
         with self._worker.lock:
             self._worker.save(1)
             self._worker.disconnect()

@@ -50,9 +50,8 @@ def context(given: Any) -> Context:
         elif isinstance(value, Real | Decimal | np.bool_):
             plain[_text(key, "The key")] = number(value, f"The context's {key[:60]!r}")
         elif value is not None:
-            raise UserError(
-                f"The context's {key[:60]!r} is a {type(value).__name__}; it should be a number or a string."
-            )
+            kind = type(value).__name__
+            raise UserError(f"The context's {key[:60]!r} is a {kind}; it should be a number or a string.")
     return plain
 
 

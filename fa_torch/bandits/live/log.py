@@ -1,9 +1,11 @@
-"""The record of arms, decisions and rewards, from which every worker's model follows."""
+"""The record of arms, decisions and rewards, from which every worker's model follows.
+
+Decisions and rewards are each numbered from 1, in the order in which they were recorded.
+"""
 
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple
 
 from fa_torch.bandits.live.checks import Action, Context
@@ -12,14 +14,22 @@ from fa_torch.errors import UserError
 DECISION_ID = re.compile(r"([0-9a-f]{12})-([1-9][0-9]{0,17})")  # A tag and a number.
 # listed: by some worker's `actions`. added: by add_action, for every worker. known: only from an imported table.
 ArmStatus = Literal["listed", "added", "known", "retired"]
-# A decision's number, arm and context, its reward or None for none in time, whether it was imported,
-# and the number of an earlier imported decision whose default reward it replaces, or 0.
-Event = tuple[int, int, Context, float | None, bool, int]
+
+
+class Event(NamedTuple):
+    """Something to learn about a decision."""
+
+    number: int
+    arm: int
+    context: Context
+    reward: float | None  # None if none came in time.
+    imported: bool = False
+    replaces: int = 0  # The number of an earlier imported decision whose default reward this corrects.
 
 
 class DecisionRow(NamedTuple):
     number: int
-    tag: str  # Of the process that made it. With the number, it is the decision's ID. See also `add_imported`.
+    tag: str  # Of the process that made it. With the number, it is the decision's ID. If imported, `Event.replaces`.
     time: float
     arm: int
     propensity: float | None  # None for a row of an imported table.
@@ -40,85 +50,29 @@ class LogHead(NamedTuple):
     arms: int  # A count that rises whenever the arms change.
 
 
+_Fields = tuple[str, float, int, float | None, bytes, Context]  # Those of a `DecisionRow` from tag to context.
+
+
 def latest_plausible(now: float, window: float) -> float:
     """A decision with a later time was made under a wrong clock. It is as old as the one before it."""
     return now + max(window, 1.0)
 
 
-def repeated(decision_id: str) -> UserError:
+def already_rewarded(decision_id: str) -> UserError:
     return UserError(f"The decision {decision_id} already has a reward, which stands.")
 
 
-class EventLog(ABC):
-    """Decisions and rewards are each numbered from 1, in the order in which they were recorded."""
+class MemoryLog:
+    """The latest decisions of one process, with the methods of `Store`, which documents them.
 
-    dropped = 0  # Decisions up to this one are no longer held.
+    The model learns each reward at once, so `events` never lists one.
+    """
 
-    @abstractmethod
-    def head(self) -> LogHead: ...
-
-    @abstractmethod
-    def arms(self) -> list[tuple[Action, ArmStatus]]:
-        """In the order of their places, which never change."""
-
-    @abstractmethod
-    def set_arm(self, name: Action, standing: ArmStatus) -> None: ...
-
-    @abstractmethod
-    def add_decision(
-        self, tag: str, time: float, arm: int, propensity: float | None, offered: bytes, context: Context
-    ) -> int: ...
-
-    @abstractmethod
-    def add_reward(self, decision_id: str, number: int, reward: float) -> int:
-        """Refuses a second reward."""
-
-    @abstractmethod
-    def find(self, number: int) -> DecisionRow | None: ...
-
-    @abstractmethod
-    def has_decision(self, tag: str, number: int) -> bool: ...
-
-    @abstractmethod
-    def find_imported(self, decision_id: str) -> ImportedRow | None: ...
-
-    @abstractmethod
-    def remember_imported(self, decision_id: str, row: ImportedRow) -> None: ...
-
-    def add_imported(self, arm: int, context: Context, reward: float, replaces: int) -> int:
-        """Record a row of a table, and return its number. Its tag is the number of a row that it replaces."""
-        number = self.add_decision(str(replaces or ""), 0.0, arm, None, b"", context)
-        self.add_reward("", number, reward)
-        return number
-
-    @abstractmethod
-    def last_expired(self, expiry: float, latest: float, start: int, stop: int) -> int:
-        """The end of the run of decisions after `start`, up to `stop`, whose times are not in (expiry, latest]."""
-
-    @abstractmethod
-    def events(self, seen: int, rewards: int, settled: int, expired: int) -> Iterable[Event]:
-        """By decision: the rewards in (seen, rewards], and the decisions in (settled, expired] with none so far."""
-
-    @abstractmethod
-    def rows(self) -> list[DecisionRow]: ...
-
-    @abstractmethod
-    def get(self, name: str) -> Any:
-        """A stored JSON value, or None."""
-
-    @abstractmethod
-    def put(self, name: str, value: Any) -> None: ...
-
-    def transaction(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-
-class MemoryLog(EventLog):
-    """The latest decisions of one process. It learns each reward at once, so `events` never lists one."""
+    transaction = nullcontext
 
     def __init__(self, history: int) -> None:
-        self.history = history
-        self._rows: dict[int, tuple[Any, ...]] = {}
+        self.history, self.dropped = history, 0  # Decisions up to `dropped` are no longer held.
+        self._rows: dict[int, _Fields] = {}
         self._rewards: dict[int, float] = {}
         self._arms: dict[str, tuple[Action, ArmStatus]] = {}
         self._values: dict[str, Any] = {}
@@ -132,8 +86,8 @@ class MemoryLog(EventLog):
     def arms(self) -> list[tuple[Action, ArmStatus]]:
         return list(self._arms.values())
 
-    def set_arm(self, name: Action, standing: ArmStatus) -> None:
-        self._arms[str(name)] = name, standing
+    def set_arm(self, name: Action, status: ArmStatus) -> None:
+        self._arms[str(name)] = name, status
         self._n_changes += 1
 
     def add_decision(
@@ -145,17 +99,13 @@ class MemoryLog(EventLog):
 
     def add_reward(self, decision_id: str, number: int, reward: float) -> int:
         if number in self._rewards:
-            raise repeated(decision_id)
+            raise already_rewarded(decision_id)
         self._rewards[number] = reward
         self._n_rewards += 1
         return self._n_rewards
 
     def find(self, number: int) -> DecisionRow | None:
-        return (
-            DecisionRow._make((number, *self._rows[number], self._rewards.get(number)))
-            if number in self._rows
-            else None
-        )
+        return DecisionRow(number, *self._rows[number], self._rewards.get(number)) if number in self._rows else None
 
     def has_decision(self, tag: str, number: int) -> bool:
         return self._rows[number][0] == tag if number in self._rows else tag in self._dropped_tags
@@ -168,14 +118,17 @@ class MemoryLog(EventLog):
 
     def last_expired(self, expiry: float, latest: float, start: int, stop: int) -> int:
         start = max(start, stop - self.history)  # These are about to be dropped, and can wait no longer.
-        while start < stop and not expiry < self._rows[start + 1][1] <= latest:
-            start += 1
-        return start
+        for number in range(start + 1, stop + 1):
+            _, time, *_ = self._rows[number]
+            if expiry < time <= latest:
+                return number - 1
+        return max(start, stop)
 
     def events(self, seen: int, rewards: int, settled: int, expired: int) -> Iterator[Event]:
         for number in range(settled + 1, expired + 1):
             if number not in self._rewards:
-                yield number, self._rows[number][2], self._rows[number][5], None, False, 0
+                _, _, arm, _, _, context = self._rows[number]
+                yield Event(number, arm, context, None)
 
     def trim(self) -> None:
         for number in range(self.dropped + 1, self._n_decisions - self.history + 1):

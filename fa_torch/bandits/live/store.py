@@ -12,7 +12,7 @@ import xxhash
 from pydantic_core import from_json, to_json
 
 from fa_torch.bandits.live.checks import Action, Context
-from fa_torch.bandits.live.log import ArmStatus, DecisionRow, Event, EventLog, ImportedRow, LogHead, repeated
+from fa_torch.bandits.live.log import ArmStatus, DecisionRow, Event, ImportedRow, LogHead, MemoryLog, already_rewarded
 from fa_torch.errors import UserError
 from fa_torch.storage.files import check_format
 
@@ -31,6 +31,8 @@ _TABLES = (
     "settings (name TEXT PRIMARY KEY, value TEXT)",
     "imported (id TEXT PRIMARY KEY, number INTEGER, arm INTEGER, reward REAL) WITHOUT ROWID",
 )
+_HEAD = """SELECT (SELECT ifnull(max(number), 0) FROM rewards), (SELECT ifnull(max(number), 0) FROM decisions),
+    (SELECT ifnull(sum(changes), 0) FROM arms)"""
 _ROWS = "SELECT d.*, r.reward FROM decisions d LEFT JOIN rewards r ON r.decision = d.number"
 # The + keeps SQLite from sorting by way of the index, which would read every reward ever given.
 _EVENTS = """
@@ -53,7 +55,9 @@ _LOG_IS_WHOLE = """
 """
 
 
-class Store(EventLog):
+class Store:
+    dropped = 0  # It keeps every decision.
+
     def __init__(self, path: Path, fsync: bool, verify: bool = False) -> None:
         """verify: check the whole file for damage, however large it is."""
         self.path, self._fsync = path.expanduser().absolute(), fsync
@@ -67,9 +71,6 @@ class Store(EventLog):
             if isinstance(error, UserError):
                 raise
             raise UserError(f"store: cannot open {path}: {getattr(error, 'strerror', None) or error}.") from None
-
-    def __str__(self) -> str:
-        return str(self.path)
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(self.path, _WAIT_SECONDS, isolation_level=None, check_same_thread=False)
@@ -90,40 +91,38 @@ class Store(EventLog):
         (sqlite.org/wal.html#walresetbug). Automatic checkpoints run without the write lock, so they are off.
         The one on closing is safe: only the last connection makes it, under an exclusive lock.
         """
-        with self.transaction(), self._reading():
+        with self.transaction(), self._naming_damage():
             self._checkpointer = self._checkpointer or self._connect()  # A connection in a transaction cannot.
             self._checkpointer.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def _damaged(self, cause: object) -> UserError:
-        return UserError(
-            f"store: {self.path} is damaged, or is not a bandit's store ({str(cause)[:100]}). "
-            "Restore it from a backup, or name a new file."
-        )
+        remedy = "Restore it from a backup, or name a new file."
+        return UserError(f"store: {self.path} is damaged, or is not a bandit's store ({str(cause)[:100]}). {remedy}")
 
-    def _explained(self, error: Exception) -> Exception:
+    def _as_damage(self, error: Exception) -> Exception:
         """A busy, full or read-only disk is no damage. A value that cannot be decoded is."""
         code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
         return self._damaged(error) if code in _DAMAGE_CODES and not isinstance(error, UserError) else error
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _naming_damage(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.DatabaseError, ValueError, TypeError, KeyError) as error:
-            raise self._explained(error) from None
+            raise self._as_damage(error) from None
 
     def _run(self, statement: str, values: tuple[Any, ...] = ()) -> sqlite3.Cursor:
         try:
             self._connection = self._connection or self._connect()
             return self._connection.execute(statement, values)
         except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
-            raise self._explained(error) from None
+            raise self._as_damage(error) from None
 
     def _one(self, statement: str, values: tuple[Any, ...] = ()) -> Any:
         try:
             rows = self._run(statement, values).fetchall()  # To the end, so that no read stays open.
         except sqlite3.DatabaseError as error:
-            raise self._explained(error) from None
+            raise self._as_damage(error) from None
         return rows[0] if rows else None
 
     def _verify(self) -> None:
@@ -135,9 +134,8 @@ class Store(EventLog):
 
     def _format(self) -> int:
         """0 for a new file."""
-        application, version, n_tables = self._one(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-        )
+        query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        application, version, n_tables = self._one(query)
         if application == _APPLICATION:
             check_format(self.path, version, FORMAT)
         elif application or n_tables:
@@ -147,7 +145,7 @@ class Store(EventLog):
     def _prepare(self, verify: bool) -> None:
         version, deadline = self._format(), time.monotonic() + _WAIT_SECONDS
         size, wal = self.path.stat().st_size, Path(f"{self.path}-wal")
-        # SQLite reads a partial page as if it ended in zeros. An interrupted checkpoint may leave one, and mends it.
+        # SQLite pads a partial page with zeros. Only an interrupted checkpoint may leave one, beside its log.
         if size % self._one("PRAGMA page_size")[0] and not (wal.exists() and wal.stat().st_size):
             raise self._damaged("it is cut short")
         if version and (verify or size <= _VERIFIED_BYTES):
@@ -171,7 +169,7 @@ class Store(EventLog):
 
     def _migrate_snapshots(self) -> None:
         """Format 1 had no checksums, and no record of outliers or of the order of rewards."""
-        with self._reading():
+        with self._naming_damage():
             for agent, progress, text, arrays in self._run("SELECT * FROM snapshots").fetchall():
                 header = json.loads(text)
                 counts = header["counts"]
@@ -189,23 +187,19 @@ class Store(EventLog):
             yield
 
     def head(self) -> LogHead:
-        return LogHead(
-            *self._one(
-                "SELECT (SELECT ifnull(max(number), 0) FROM rewards), (SELECT ifnull(max(number), 0) FROM decisions),"
-                " (SELECT ifnull(sum(changes), 0) FROM arms)"
-            )
-        )
+        return LogHead(*self._one(_HEAD))
 
     def arms(self) -> list[tuple[Action, ArmStatus]]:
-        with self._reading():
+        """In the order of their places, which never change."""
+        with self._naming_damage():
             rows = self._run("SELECT name, standing FROM arms ORDER BY place").fetchall()
-            return [(json.loads(name), standing) for name, standing in rows]
+            return [(json.loads(name), status) for name, status in rows]
 
-    def set_arm(self, name: Action, standing: ArmStatus) -> None:
+    def set_arm(self, name: Action, status: ArmStatus) -> None:
         self._run(
             "INSERT INTO arms VALUES ((SELECT count(*) FROM arms), ?, ?, ?, 1) ON CONFLICT (key)"
             " DO UPDATE SET name = excluded.name, standing = excluded.standing, changes = changes + 1",
-            (str(name), json.dumps(name), standing),
+            (str(name), json.dumps(name), status),
         )
 
     def add_decision(
@@ -218,7 +212,7 @@ class Store(EventLog):
         try:
             return self._insert("INSERT INTO rewards VALUES (NULL, ?, ?)", (number, reward), _CHECKPOINT_REWARDS)
         except sqlite3.IntegrityError:
-            raise repeated(decision_id) from None
+            raise already_rewarded(decision_id) from None
 
     def _insert(self, statement: str, values: tuple[Any, ...], checkpoint_every: int) -> int:
         cursor = self._run(statement, values)
@@ -230,7 +224,7 @@ class Store(EventLog):
 
     def find(self, number: int) -> DecisionRow | None:
         found = self._one(f"{_ROWS} WHERE d.number = ?", (number,))
-        with self._reading():
+        with self._naming_damage():
             return _row(found) if found else None
 
     def has_decision(self, tag: str, number: int) -> bool:
@@ -244,23 +238,23 @@ class Store(EventLog):
         self._run("INSERT OR REPLACE INTO imported VALUES (?, ?, ?, ?)", (decision_id, *row))
 
     def last_expired(self, expiry: float, latest: float, start: int, stop: int) -> int:
-        waiting = self._one(
-            "SELECT number FROM decisions WHERE number > ? AND time > ? AND time <= ? ORDER BY 1 LIMIT 1",
-            (start, expiry, latest),
-        )
+        """The end of the run of decisions after `start`, up to `stop`, whose times are not in (expiry, latest]."""
+        query = "SELECT number FROM decisions WHERE number > ? AND time > ? AND time <= ? ORDER BY 1 LIMIT 1"
+        waiting = self._one(query, (start, expiry, latest))
         return min(stop, waiting[0] - 1) if waiting else stop
 
     def events(self, seen: int, rewards: int, settled: int, expired: int) -> Iterator[Event]:
-        with self._reading(), closing(self._run(_EVENTS, (seen, rewards, settled, expired, rewards))) as found:
+        """By decision: the rewards in (seen, rewards], and the decisions in (settled, expired] with none so far."""
+        with self._naming_damage(), closing(self._run(_EVENTS, (seen, rewards, settled, expired, rewards))) as found:
             for number, arm, context, reward, imported, replaces in found:
-                yield number, arm, from_json(context), reward, imported, replaces
+                yield Event(number, arm, from_json(context), reward, imported, replaces)
 
     def rows(self) -> list[DecisionRow]:
-        with self._reading():
+        with self._naming_damage():
             return [_row(found) for found in self._run(f"{_ROWS} ORDER BY d.number")]
 
     def get(self, name: str) -> Any:
-        with self._reading():
+        with self._naming_damage():
             found = self._one("SELECT value FROM settings WHERE name = ?", (name,))
             return json.loads(found[0]) if found else None
 
@@ -273,7 +267,7 @@ class Store(EventLog):
     def snapshot(self, agent: str) -> tuple[dict[str, Any], bytes] | None:
         if not (found := self._one("SELECT header, arrays FROM snapshots WHERE agent = ?", (agent,))):
             return None
-        with self._reading():
+        with self._naming_damage():
             header, arrays, head = json.loads(found[0]), found[1], self.head()
             if header.pop("checksum") != _checksum(header, arrays):
                 raise self._damaged("a snapshot fails its checksum; deleting it rebuilds the model from the log")
@@ -284,6 +278,9 @@ class Store(EventLog):
     def save_snapshot(self, agent: str, progress: int, header: dict[str, Any], arrays: bytes) -> None:
         text = json.dumps(header | {"checksum": _checksum(header, arrays)})
         self._run("INSERT OR REPLACE INTO snapshots VALUES (?, ?, ?, ?)", (agent, progress, text, arrays))
+
+
+EventLog = MemoryLog | Store
 
 
 def _checksum(header: dict[str, Any], arrays: bytes) -> int:

@@ -1,17 +1,18 @@
-"""A live bandit's log as a table, and a table as part of its log."""
+"""Export a live bandit's log as a table, and import a table into it."""
 
 import json
 import time
 from collections.abc import Mapping
 from functools import cache
 from math import inf, nan
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fa_torch.bandits.live.log import DECISION_ID, DecisionRow, ImportedRow, MemoryLog, latest_plausible
+from fa_torch.bandits.live.log import DECISION_ID, DecisionRow, Event, ImportedRow, MemoryLog, latest_plausible
 from fa_torch.bandits.live.store import Store
 from fa_torch.bandits.live.worker import LiveWorker
 from fa_torch.bandits.logs.cells import PREFIX
@@ -23,7 +24,7 @@ from fa_torch.errors import UserError
 from fa_torch.storage.files import replacing
 
 
-def _settled(rows: list[DecisionRow], window: float) -> list[DecisionRow]:
+def _exportable(rows: list[DecisionRow], window: float) -> list[DecisionRow]:
     """The decisions to export.
 
     Clicks come sooner than silence does, so while any decision inside the window is still waiting, the ones
@@ -32,7 +33,7 @@ def _settled(rows: list[DecisionRow], window: float) -> list[DecisionRow]:
     if window == inf:
         return [row for row in rows if row.reward is not None]
     now, times = time.time(), np.array([row.time for row in rows])
-    # Decisions are numbered in the order of their true times, which mends those made under a wrong clock.
+    # Decisions are numbered in the order of their true times, which corrects those made under a wrong clock.
     times[1:-1] = np.median([times[:-2], times[1:-1], times[2:]], axis=0)
     plausible = times <= latest_plausible(now, window)
     times = np.maximum.accumulate(np.where(plausible, times, times[plausible.argmax()] if len(rows) else 0.0))
@@ -68,7 +69,7 @@ def export_table(worker: LiveWorker, path: Path | None) -> pd.DataFrame:
     else:
         with worker.lock:
             rows, arms = worker.log.rows(), worker.log.arms()
-    rows = _settled([row for row in rows if row.propensity is not None], worker.config.reward_window)
+    rows = _exportable([row for row in rows if row.propensity is not None], worker.config.reward_window)
 
     @cache
     def offered(bits: bytes) -> str:
@@ -100,14 +101,14 @@ def export_table(worker: LiveWorker, path: Path | None) -> pd.DataFrame:
     return frame
 
 
-def import_table(worker: LiveWorker, table: Any, options: Mapping[str, Any]) -> int:
+def import_table(worker: LiveWorker, table: str | PathLike[str] | pd.DataFrame, options: Mapping[str, Any]) -> int:
     with worker.lock:
         inputs, names = worker.model.vocabulary.inputs, list(worker.places)
     config, default = from_keywords(LogConfig, options), worker.config.default_reward
     logged = read_logged(table, config, inputs, names, weighted=False, default_reward=default)
     log, name = worker.log, f"imported {logged.fingerprint}"
     with worker.lock:
-        if (count := len({spec.name for spec in logged.columns.specs})) > worker.model.vocabulary.most:
+        if (count := len({spec.name for spec in logged.columns.specs})) > worker.model.vocabulary.limit:
             raise UserError(f"The table has {count:,} context columns. Raise max_inputs, or drop some.")
         with log.transaction():
             known = log.get(name)  # The count of its rows, or "by ID" if they are recognised one by one.
@@ -147,9 +148,10 @@ def _append_rows(worker: LiveWorker, logged: LoggedRounds, rows: dict[int, int])
     for row, context in enumerate(logged.contexts()):
         if row in rows:
             arm, reward = places[logged.arms[logged.actions[row]]], float(logged.rewards[row])
-            number = log.add_imported(arm, context, reward, rows[row])
+            number = log.add_decision(str(rows[row] or ""), 0.0, arm, None, b"", context)
+            log.add_reward("", number, reward)
             if logged.ids[row]:
                 log.remember_imported(logged.ids[row], ImportedRow(number, arm, reward))
             if isinstance(log, MemoryLog):  # A store's rows are learned once they are committed.
-                worker.model.learn_event((number, arm, context, reward, True, rows[row]))
-                worker.model.counts.seen += 1
+                worker.model.learn_event(Event(number, arm, context, reward, True, rows[row]))
+                worker.model.position.seen += 1

@@ -1,7 +1,7 @@
-"""From dicts to context vectors, with a bounded set of inputs that follows what contexts hold.
+"""Encode a stream of dicts as context vectors, with a bounded set of inputs that adapts to their keys and categories.
 
 A number, or one of a key's first categories, gets an input at once. Further categories must recur first.
-When the inputs run out, a newcomer replaces the rarest one, if it has lately been twice as common.
+When the inputs run out, a candidate replaces the rarest one, if it has lately been twice as common.
 A number outside its usual range counts as one of two categories of its key, and so cannot distort the scale.
 """
 
@@ -22,25 +22,25 @@ from fa_torch.errors import UserError
 
 _FIRST_LEVELS = 16
 _RECURRENCES = 3
-_SIGHTINGS = 16_384  # After this many sightings of newcomers, all counts are halved.
+_SIGHTINGS = 16_384  # After this many sightings of candidates, all counts are halved.
 _HIGH, _LOW = limits.MAGNITUDE, -limits.MAGNITUDE
 _NO_SLOT = (0, inf, -inf)
 _ABOVE, _BELOW = "\0above", "\0below"  # The categories of outliers.
 
 
 class Vocabulary:
-    def __init__(self, inputs: list[ContextInput], most: int, bounded: bool = True) -> None:
+    def __init__(self, inputs: list[ContextInput], limit: int, bounded: bool = True) -> None:
         """bounded: whether to look out for outliers."""
-        self.most, self._bounded = most, bounded
+        self.limit, self._bounded = limit, bounded
         self._ranges: dict[str, UsualRange] = {}
-        self._since = dict.fromkeys(inputs, 0)  # The last decision to get its default reward before each came.
+        self._added_after = dict.fromkeys(inputs, 0)  # For each, the `defaulted` when it was added.
         self._uses = dict.fromkeys((entry for entry in inputs if not _is_flag(entry)), _RECURRENCES)
-        self._waiting: dict[int, int] = {}  # Counts of newcomers, by a hash, so that long text takes no room.
+        self._candidates: dict[int, int] = {}  # Their counts by hash, so that long text takes no memory.
         self._sightings = 0
-        self._index()
+        self._build_index()
 
-    def _index(self) -> None:
-        self.inputs = list(self._since)
+    def _build_index(self) -> None:
+        self.inputs = list(self._added_after)
         places = list(enumerate(self.inputs))
         self._numbers = {entry.key: at for at, entry in places if entry.is_number}
         self._number_slots = {key: (at, *self._familiar_range(key)) for key, at in self._numbers.items()}
@@ -48,8 +48,8 @@ class Vocabulary:
         self._flags = [(at, self._numbers[e.key], e.kind == "missing") for at, e in places if _is_flag(e)]
         self._unflagged = self._numbers.keys() - {entry.key for entry in self.inputs if _is_flag(entry)}
         self._n_levels = Counter(key for key, _ in self._levels)
-        self._blank = array("d", [nan if entry.is_number else 0.0 for entry in self.inputs])
-        self._roomy = 4 * len(self._uses) < 3 * self.most  # Until then, nothing needs counting.
+        self._empty_vector = array("d", [nan if entry.is_number else 0.0 for entry in self.inputs])
+        self._has_room = 4 * len(self._uses) < 3 * self.limit  # Until then, nothing needs counting.
 
     def _familiar_range(self, key: str) -> tuple[float, float]:
         """The values that `observe_numbers` need not see."""
@@ -61,7 +61,7 @@ class Vocabulary:
 
     def encode(self, context: Context) -> tuple[Vector, bool]:
         """The vector of a checked context, and whether it held nothing new. Raises TypeError on any other."""
-        x, familiar, numbers, levels = self._blank[:], self._roomy, self._number_slots, self._levels
+        x, familiar, numbers, levels = self._empty_vector[:], self._has_room, self._number_slots, self._levels
         value: Any
         for key, value in context.items():
             kind = type(value)
@@ -112,21 +112,21 @@ class Vocabulary:
             except TypeError:
                 pass
         context = checks.context({} if given is None else given)
-        if len(context) > self.most:
-            raise UserError(f"The context has {len(context):,} keys, and max_inputs is {self.most:,}. Raise it.")
+        if len(context) > self.limit:
+            raise UserError(f"The context has {len(context):,} keys, and max_inputs is {self.limit:,}. Raise it.")
         return context, *self.encode(context)
 
-    def as_of(self, context: Context, decision: int) -> Vector:
+    def encode_as_of(self, context: Context, decision: int) -> Vector:
         """The vector as it was when this decision got its default reward."""
         x = self.encode({key: value for key, value in context.items() if isinstance(value, str)})[0]
         for key, value in context.items():
             if key in self._numbers and not isinstance(value, str):
                 self._encode_unusual(x, key, value, decision)
         self._set_flags(x)
-        if max(self._since.values(), default=0) >= decision:
-            for place, since in enumerate(self._since.values()):
+        if max(self._added_after.values(), default=0) >= decision:
+            for place, since in enumerate(self._added_after.values()):
                 if since >= decision:
-                    x[place] = self._blank[place]
+                    x[place] = self._empty_vector[place]
         return x
 
     def observe_numbers(self, context: Context, defaulted: int, sampled: bool) -> bool:
@@ -147,54 +147,54 @@ class Vocabulary:
                 if early or usual.history is not history:
                     changed |= self._familiar_range(key) != self._number_slots[key][1:]
         if dropped or changed:
-            self._index()
+            self._build_index()
         return dropped
 
-    def meet(self, context: Context, defaulted: int, first: bool) -> bool:
+    def admit(self, context: Context, defaulted: int, first: bool) -> bool:
         """Count a context that is about to be learned from. Returns whether the inputs changed.
 
         defaulted: the last decision to have got its default reward. first: whether there were never any inputs.
         """
         before = self.inputs
         added = [ContextInput("missing", key) for key in sorted(self._unflagged - context.keys())]
-        newcomers = []
+        candidates = []
         for key, value in context.items():
             if key in self._numbers and not isinstance(value, str):
                 value = self._outlier_level(key, value)[0] or value
             place = self._levels.get((key, value)) if isinstance(value, str) else self._numbers.get(key)
             if place is not None:
                 self._uses[before[place]] += 1
+            elif isinstance(value, str):
+                candidates.append(ContextInput("level", key, value))
             else:
-                newcomers.append(
-                    ContextInput("level", key, value) if isinstance(value, str) else ContextInput("number", key)
-                )
-        self._since |= dict.fromkeys(added, defaulted)
-        for entry in newcomers:
-            if self._admits(entry):
+                candidates.append(ContextInput("number", key))
+        self._added_after |= dict.fromkeys(added, defaulted)
+        for entry in candidates:
+            if self._try_admit(entry):
                 # Earlier contexts lacked this number, which a flag tells apart from any value of it.
                 added = [entry, ContextInput("present", entry.key)] if entry.is_number and not first else [entry]
-                self._since |= dict.fromkeys(added, defaulted)
+                self._added_after |= dict.fromkeys(added, defaulted)
         if added:
-            self._index()
+            self._build_index()
         return bool(added)
 
-    def _admits(self, entry: ContextInput) -> bool:
+    def _try_admit(self, entry: ContextInput) -> bool:
         name = xxhash.xxh32_intdigest("\0".join(entry).encode())
-        count = self._waiting[name] = self._waiting.get(name, 0) + 1
-        if len(self._uses) < self.most:
+        count = self._candidates[name] = self._candidates.get(name, 0) + 1
+        if len(self._uses) < self.limit:
             admitted = entry.is_number or self._n_levels[entry.key] < _FIRST_LEVELS or count >= _RECURRENCES
         else:
-            admitted = count > 2 * _RECURRENCES and self._evicts(count)
+            admitted = count > 2 * _RECURRENCES and self._try_evict(count)
         if admitted:
-            self._uses[entry] = max(self._waiting.pop(name), _RECURRENCES)
+            self._uses[entry] = max(self._candidates.pop(name), _RECURRENCES)
         self._sightings += 1
         if self._sightings >= _SIGHTINGS:
-            self._waiting = {name: count // 2 for name, count in self._waiting.items() if count > 1}
+            self._candidates = {name: count // 2 for name, count in self._candidates.items() if count > 1}
             self._uses = {entry: count // 2 for entry, count in self._uses.items()}
             self._sightings = 0
         return admitted
 
-    def _evicts(self, count: int) -> bool:
+    def _try_evict(self, count: int) -> bool:
         if count <= 2 * (min(self._uses.values()) + _RECURRENCES):
             return False
         rarest = min(self._uses, key=self._uses.__getitem__)
@@ -204,22 +204,22 @@ class Vocabulary:
         return True
 
     def _remove(self, entry: ContextInput) -> None:
-        del self._uses[entry], self._since[entry]
+        del self._uses[entry], self._added_after[entry]
         for kind in ("missing", "present") if entry.is_number else ():
-            self._since.pop(ContextInput(kind, entry.key), None)
+            self._added_after.pop(ContextInput(kind, entry.key), None)
 
     def state(self) -> dict[str, Any]:
-        rows = [[*entry, since, self._uses.get(entry)] for entry, since in self._since.items()]
+        rows = [[*entry, since, self._uses.get(entry)] for entry, since in self._added_after.items()]
         ranges = {key: asdict(usual) for key, usual in self._ranges.items()}
-        counts = {"waiting": list(self._waiting.items()), "sightings": self._sightings, "most": self.most}
+        counts = {"waiting": list(self._candidates.items()), "sightings": self._sightings, "most": self.limit}
         return {"inputs": rows, "ranges": ranges, **counts}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._since = {ContextInput(*row[:3]): row[3] for row in state["inputs"]}
+        self._added_after = {ContextInput(*row[:3]): row[3] for row in state["inputs"]}
         self._uses = {ContextInput(*row[:3]): row[4] for row in state["inputs"] if row[4] is not None}
-        self._waiting, self._sightings, self.most = dict(state["waiting"]), state["sightings"], state["most"]
+        self._candidates, self._sightings, self.limit = dict(state["waiting"]), state["sightings"], state["most"]
         self._ranges = {key: UsualRange(**fields) for key, fields in state["ranges"].items()}
-        self._index()
+        self._build_index()
 
 
 def _is_flag(entry: ContextInput) -> bool:

@@ -18,9 +18,9 @@ from fa_torch.arrays import Array
 from fa_torch.bandits.agents.saved import SavedAgent
 from fa_torch.bandits.live import checks
 from fa_torch.bandits.live.checks import Action
-from fa_torch.bandits.live.log import ArmStatus, EventLog, LogHead, MemoryLog, latest_plausible
+from fa_torch.bandits.live.log import ArmStatus, LogHead, MemoryLog, latest_plausible
 from fa_torch.bandits.live.model import LiveModel, check_size, warm_up
-from fa_torch.bandits.live.store import Store
+from fa_torch.bandits.live.store import EventLog, Store
 from fa_torch.compiled.streams import stream_keys
 from fa_torch.config import keys
 from fa_torch.config.bandit import LiveConfig
@@ -31,14 +31,16 @@ DELAY_CALLS = 16  # or this many decisions ago.
 _SNAPSHOT_EVENTS = 10_000
 _KEPT_OFFERS = 256
 _REMEMBERED = ("agent", "reward_window", "default_reward", "feedback", "max_inputs")  # For later openings of a store.
-_CHOICE_KEYS = ("alpha", "gamma", "epsilon", "delta")  # They change how an agent chooses, but not what it learns.
+_POLICY_KEYS = ("alpha", "gamma", "epsilon", "delta")  # They change how an agent chooses, not what it learns.
 
 
 class Offer(NamedTuple):
+    """The arms to choose from."""
+
     arms: Array
-    places: list[int]
+    places: list[int]  # The same, as a list.
     names: list[Action]
-    bits: bytes
+    bits: bytes  # As the log stores them.
 
 
 def read_config(keywords: Mapping[str, Any]) -> LiveConfig:
@@ -50,7 +52,7 @@ def read_config(keywords: Mapping[str, Any]) -> LiveConfig:
 
 def model_name(config: LiveConfig) -> str:
     """Configs with one name learn the same from a log, and so share a snapshot."""
-    agent = config.agent.model_dump_json(exclude=set(_CHOICE_KEYS))
+    agent = config.agent.model_dump_json(exclude=set(_POLICY_KEYS))
     return f"{agent} {float(config.default_reward)} {config.max_inputs}"
 
 
@@ -61,27 +63,28 @@ class LiveWorker:
         self, actions: list[Action] | None, store: Path | None, keywords: dict[str, Any], start: SavedAgent | None
     ) -> None:
         config = read_config(keywords)
-        if actions is None and not (store and store.expanduser().is_file()):
+        if actions is None and not (store and store.is_file()):
             raise UserError("actions is required, unless store names a file that already holds a bandit.")
         if store and "history" in keywords:
             raise UserError("history would not be used, because a store keeps every decision. Remove it.")
         if config.fsync and not store:
             raise UserError("fsync would not be used without a store. Name one, or remove fsync.")
         check_size(config, len(actions or ()))
-        self.lock, self._start = threading.Lock(), start
+        self.lock, self._start, self._path = threading.Lock(), start, store
         self.log: EventLog = Store(store, config.fsync) if store else MemoryLog(config.history)
         with self.lock:
             _WORKERS.add(self)
             with self.log.transaction():
                 opening = self._register(actions, keywords)
-            self._name, self._arm_changes, self._saved, self._intact = model_name(self.config), -1, 0, False
+            self._name, self._arm_changes, self._saved = model_name(self.config), -1, 0
+            self._model_is_consistent = False
             self.model = LiveModel(self.config, len(self.log.arms()), start)
             self.reseed(None if config.seed is None else int(stream_keys([config.seed], f"opening {opening}")[0]))
             self.catch_up(eager=True)
             warm_up(self.config)
 
     def _register(self, actions: list[Action] | None, keywords: dict[str, Any]) -> int:
-        """Settle the config and arms against what the log holds. Returns how often it has been opened."""
+        """Merge the given config and arms with the stored ones. Returns how often it has been opened."""
         stored = self.log.get("opened") or {"count": 0, "actions": [], "keywords": {}}
         keywords = stored["keywords"] | keywords
         self.config = read_config(keywords)
@@ -90,19 +93,19 @@ class LiveWorker:
             raise UserError("store: its actions are not those of the run. Start the run's agent with a new store.")
         listed = [str(name) for name in actions or ()]
         self.register_arms([*(self._start.arms if self._start else ()), *(actions or ())], "known")
-        standings = {str(name): standing for name, standing in self.log.arms()}
+        statuses = {str(name): status for name, status in self.log.arms()}
         for name in actions or ():
-            if standings[str(name)] == "known":
+            if statuses[str(name)] == "known":
                 self.log.set_arm(name, "listed")
         self._listed = {str(name): name for name in actions or stored["actions"]}
         if not self._listed:
-            raise UserError(f"actions is required, because {self.log} holds no bandit: it is new, or damaged.")
+            raise UserError(f"actions is required, because {self._path} holds no bandit: it is new, or damaged.")
         remembered = {name: keywords[name] for name in _REMEMBERED if name in keywords}
         opened = {"count": stored["count"] + 1, "actions": actions if listed else stored["actions"]}
         self.log.put("opened", opened | {"keywords": remembered})
         return int(stored["count"])
 
-    def register_arms(self, names: Iterable[Action], standing: ArmStatus) -> None:
+    def register_arms(self, names: Iterable[Action], status: ArmStatus) -> None:
         """Give a place to each of these that has none."""
         known = {str(name) for name, _ in self.log.arms()}
         new = {str(name): name for name in names if str(name) not in known}
@@ -110,7 +113,7 @@ class LiveWorker:
             raise UserError(f"That would make {len(known) + len(new):,} actions; the limit is {limits.ARMS:,}.")
         check_size(self.config, len(known) + len(new))
         for name in new.values():
-            self.log.set_arm(name, standing)
+            self.log.set_arm(name, status)
 
     def reseed(self, stream: int | None) -> None:
         self.tag = secrets.token_hex(6)
@@ -141,63 +144,62 @@ class LiveWorker:
         arms = self.log.arms()
         self.names = [self._listed.get(str(name), name) for name, _ in arms]
         self.places = {str(name): place for place, name in enumerate(self.names)}
-        self.active = {
-            name: place
-            for (name, place), (_, standing) in zip(self.places.items(), arms, strict=True)
-            if standing == "added" or (standing == "listed" and name in self._listed)
-        }
+        self.active = {}
+        for (name, place), (_, status) in zip(self.places.items(), arms, strict=True):
+            if status == "added" or (status == "listed" and name in self._listed):
+                self.active[name] = place
         self.offer = self._offer(list(self.active.values()))
         self._offers: dict[tuple[Action, ...], Offer] = {}
-        self.model.widen(len(arms))
+        self.model.add_arms(len(arms))
         self._arm_changes = head.arms
 
     def catch_up(self, eager: bool = False) -> None:
         """Read the log. eager: also count the unanswered decisions that are overdue, though inside the window."""
         log, model, now, window = self.log, self.model, time.time(), self.config.reward_window
         if isinstance(log, Store):
-            self._follow_snapshot(log)
-            model, self._intact = self.model, False  # Until this reading ends, the counts lag behind the agent.
+            self._load_snapshot_if_behind(log)
+            model, self._model_is_consistent = self.model, False  # Its position lags until this reading ends.
         head = log.head()
         if head.arms != self._arm_changes:
             self._read_arms(head)
-        expired = model.counts.settled
+        expired = model.position.settled
         if window < inf and expired < head.decisions:
             expired = log.last_expired(now - window, latest_plausible(now, window), expired, head.decisions)
         if eager and window < inf and expired < head.decisions:
-            if head.rewards != model.counts.seen:  # New rewards may show that more is overdue.
+            if head.rewards != model.position.seen:  # New rewards may show that more is overdue.
                 model.read(log, head, max(expired, model.last_overdue(head)))
             expired = max(expired, model.last_overdue(head))
         model.read(log, head, expired)
-        self._intact, self.due_at = True, time.monotonic() + DELAY_SECONDS
+        self._model_is_consistent, self.due_at = True, time.monotonic() + DELAY_SECONDS
         if eager:
             self.calls_left = DELAY_CALLS
         if isinstance(log, MemoryLog):
             log.trim()
-        elif model.counts.progress - self._saved >= _SNAPSHOT_EVENTS:
+        elif model.position.progress - self._saved >= _SNAPSHOT_EVENTS:
             self.save(_SNAPSHOT_EVENTS)
 
-    def _follow_snapshot(self, store: Store) -> None:
+    def _load_snapshot_if_behind(self, store: Store) -> None:
         """Load the snapshot at the start, after an interrupted reading, and after a long time without calls."""
-        if self._intact and (
+        if self._model_is_consistent and (
             time.monotonic() < self.due_at + 1
-            or store.saved_progress(self._name) < self.model.counts.progress + 2 * _SNAPSHOT_EVENTS
+            or store.saved_progress(self._name) < self.model.position.progress + 2 * _SNAPSHOT_EVENTS
         ):
             return
         found = store.snapshot(self._name)
         if found and (self._start is None or found[0]["counts"]["run"] == self._start.digest):
             self.model.restore(*found)
-            self._saved = self.model.counts.progress
-        elif not self._intact:
+            self._saved = self.model.position.progress
+        elif not self._model_is_consistent:
             old, self.model = self.model, LiveModel(self.config, len(store.arms()), self._start)
             self.model.agent.streams[:], self._saved = old.agent.streams, 0
             if self._start:
                 store.save_snapshot(self._name, 0, *self.model.snapshot())
 
-    def save(self, lead: int) -> None:
+    def save(self, min_events: int) -> None:
         """Write a snapshot, if this model is at least so many events ahead of the stored one."""
-        if isinstance(self.log, Store) and self._intact:
-            self._saved, progress = self.log.saved_progress(self._name), self.model.counts.progress
-            if progress - self._saved >= lead:
+        if isinstance(self.log, Store) and self._model_is_consistent:
+            self._saved, progress = self.log.saved_progress(self._name), self.model.position.progress
+            if progress - self._saved >= min_events:
                 self.log.save_snapshot(self._name, progress, *self.model.snapshot())
                 self._saved = progress
 
@@ -208,25 +210,25 @@ class LiveWorker:
 
 _WORKERS: WeakSet[LiveWorker] = WeakSet()
 _FORKING = threading.Lock()
-_held: list[LiveWorker] = []
+_locked_for_fork: list[LiveWorker] = []
 
 
 def _before_fork() -> None:
     _FORKING.acquire()
-    _held[:] = _WORKERS
-    for worker in _held:
+    _locked_for_fork[:] = _WORKERS
+    for worker in _locked_for_fork:
         worker.lock.acquire()
         worker.disconnect()
 
 
 def _after_fork() -> None:
-    while _held:
-        _held.pop().lock.release()
+    while _locked_for_fork:
+        _locked_for_fork.pop().lock.release()
     _FORKING.release()
 
 
 def _in_child() -> None:
-    for worker in (worker for worker in _held if hasattr(worker, "model")):
+    for worker in (worker for worker in _locked_for_fork if hasattr(worker, "model")):
         worker.reseed(None)
         if worker.config.agent.name == "neural":
             sys.modules["torch"].set_num_threads(1)  # OpenMP's threads do not survive a fork.

@@ -1,4 +1,4 @@
-"""The cells of a log as its writer meant them: names, lists of names, and contexts."""
+"""Read a log's cells: names, lists of names, and contexts."""
 
 import json
 from collections.abc import Sequence
@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.bandits.inputs import ContextInput
-from fa_torch.bandits.vectors import check_magnitudes
+from fa_torch.bandits.inputs import ContextInput, check_magnitudes
 from fa_torch.data.columns import Columns, ColumnSpec
 from fa_torch.data.tables import Table
 from fa_torch.data.tables.cells import factorize
@@ -24,11 +23,11 @@ def key_of(column: str) -> str:
     return column.removeprefix(PREFIX)
 
 
-def refuse(table: Table, row: Any, column: str, problem: str) -> UserError:
+def cell_error(table: Table, row: int | np.integer[Any], column: str, problem: str) -> UserError:
     return UserError(f"{table.source}, row {table.rows[row]}, column {column}: {problem}.")
 
 
-def spellings(table: Table, column: str) -> tuple[list[str], Array]:
+def distinct_cells(table: Table, column: str) -> tuple[list[str], Array]:
     """A column's distinct cells, and each row's place among them."""
     values, places = factorize(table.cells[table.match([column])[0]])
     return [word or "" for word in values.to_pylist()], places
@@ -39,14 +38,14 @@ def _unescaped(word: str) -> str:
 
 
 def canonical_name(word: str) -> str:
-    """What is left of a name after a trip through a spreadsheet: 3.0 is 3, and '@a is @a."""
+    """Undo what a spreadsheet does to a name: 3.0 is 3, and '@a is @a."""
     word = _unescaped(word.strip())
     return word[:-2] if word.endswith(".0") and word[:-2].lstrip("-").isdigit() else word
 
 
 def read_lists(table: Table, column: str, what: str, fewest: int) -> tuple[list[list[str]], Array]:
     """A column's distinct JSON lists of names, and each row's place among them."""
-    words, places = spellings(table, column)
+    words, places = distinct_cells(table, column)
     used, first, own = np.unique(places, return_index=True, return_inverse=True)
     listed = []
     for at, row in zip(used, first, strict=True):
@@ -55,7 +54,7 @@ def read_lists(table: Table, column: str, what: str, fewest: int) -> tuple[list[
         except ValueError:
             names = None
         if not (isinstance(names, list) and len(names) >= fewest and all(type(name) in (str, int) for name in names)):
-            raise refuse(table, row, column, f'{words[at][:60]!r} should be a list of {what}, such as ["a", "b"]')
+            raise cell_error(table, row, column, f'{words[at][:60]!r} should be a list of {what}, such as ["a", "b"]')
         listed.append([str(name) for name in names])
     return listed, own
 
@@ -72,7 +71,7 @@ def _text_rows(table: Table, names: list[str]) -> dict[str, Array]:
 
 def _with_text(columns: Columns, table: Table, name: str, text: Array) -> Columns:
     """Add a column whose `text` rows are categories, whatever they look like. Any other cell is a number."""
-    words, places = spellings(table, name)
+    words, places = distinct_cells(table, name)
     specs, numbers = [ColumnSpec(name, "category")], []
     if len(rows := np.flatnonzero(~text & np.array([bool(word) for word in words])[places])):
         part = replace(table, cells=[cells.take(rows) for cells in table.cells], rows=table.rows[rows])
@@ -100,8 +99,8 @@ def read_contexts(table: Table, names: list[str], inputs: Sequence[ContextInput]
     check_magnitudes(columns.numbers, columns.number_names, table.source, table.rows)
     codes, levels = columns.codes.astype(np.int32), []
     for name, own, words in zip(columns.category_names, codes.T, columns.levels, strict=True):
-        agents = known.get(key_of(name), [])
-        exact, alike = set(agents), {canonical_name(level): level for level in agents}
+        agent_levels = known.get(key_of(name), [])
+        exact, alike = set(agent_levels), {canonical_name(level): level for level in agent_levels}
         spell = _unescaped if name in marked else canonical_name
         words = tuple(word if word in exact else alike.get(canonical_name(word), spell(word)) for word in words)
         levels.append(tuple(sorted({words[code] for code in np.unique(own[own >= 0]).tolist()})))

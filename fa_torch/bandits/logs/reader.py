@@ -11,9 +11,9 @@ import xxhash
 
 from fa_torch import limits
 from fa_torch.arrays import Array
-from fa_torch.bandits.inputs import ContextInput
-from fa_torch.bandits.logs.cells import TEXT_KEYS, canonical_name, key_of, read_contexts, read_lists, refuse, spellings
-from fa_torch.bandits.vectors import check_magnitudes
+from fa_torch.bandits.inputs import ContextInput, check_magnitudes
+from fa_torch.bandits.logs import cells
+from fa_torch.bandits.logs.cells import TEXT_KEYS, canonical_name, cell_error, distinct_cells, key_of
 from fa_torch.config.offpolicy import LogConfig
 from fa_torch.data.columns import Columns
 from fa_torch.data.tables import Table, read_table
@@ -52,7 +52,7 @@ class LoggedRounds:
     def ids(self) -> list[str]:
         """Each row's decision_id, or "" for none."""
         column = _id_column(self.table)
-        words, places = spellings(self.table, column) if column else ([""], np.zeros(len(self.table), np.int64))
+        words, places = distinct_cells(self.table, column) if column else ([""], np.zeros(len(self.table), np.int64))
         return [canonical_name(words[place]) for place in places.tolist()]
 
     @cached_property
@@ -67,9 +67,8 @@ class LoggedRounds:
 
 def place_names(words: Sequence[str], arms: list[str]) -> Array:
     """Each name's place in `arms`, to which new ones are added."""
-    places = {canonical_name(arm): place for place, arm in enumerate(arms)} | {
-        arm: place for place, arm in enumerate(arms)
-    }
+    places = {canonical_name(arm): place for place, arm in enumerate(arms)}
+    places |= {arm: place for place, arm in enumerate(arms)}
     for word in words:
         if word not in places:
             places[word] = places.setdefault(canonical_name(word), len(arms))
@@ -83,9 +82,9 @@ def place_names(words: Sequence[str], arms: list[str]) -> Array:
 def read_actions(table: Table, column: str, key: str, arms: list[str]) -> Array:
     """(N,) places in `arms`, to which new names are added. Any text is a name, even None or NA."""
     table.require(column, key)
-    words, places = spellings(table, column)
+    words, places = distinct_cells(table, column)
     if (empty := np.array([not word.strip() for word in words])[places]).any():
-        raise refuse(table, empty.argmax(), column, "the action is missing")
+        raise cell_error(table, empty.argmax(), column, "the action is missing")
     used = sorted(np.unique(places).tolist(), key=words.__getitem__)
     found = np.zeros(len(words), dtype=np.int64)
     found[used] = place_names([words[at] for at in used], arms)
@@ -95,8 +94,8 @@ def read_actions(table: Table, column: str, key: str, arms: list[str]) -> Array:
 
 def _read_numbers(table: Table, column: str, key: str) -> Array:
     table.require(column, key)
-    wordy = key == "data.reward" and not is_number(table.cells[table.match([column])[0]])
-    words, places = spellings(table, column) if wordy else ([], np.empty(0, np.int64))
+    has_text = key == "data.reward" and not is_number(table.cells[table.match([column])[0]])
+    words, places = distinct_cells(table, column) if has_text else ([], np.empty(0, np.int64))
     if words and {word.lower() for word in words} <= {"true", "false"}:
         return np.array([word.lower() == "true" for word in words], dtype=np.float64)[places]
     found = table.columns([column], {column: "number"})
@@ -105,13 +104,13 @@ def _read_numbers(table: Table, column: str, key: str) -> Array:
     values = found.numbers[:, 0] / (100 if found.specs[0].unit == "%" and key == "data.propensity" else 1)
     if np.isnan(values).any():
         hint = ". If no click means 0, write 0" if key == "data.reward" else ""
-        raise refuse(table, np.isnan(values).argmax(), column, f"the {key.removeprefix('data.')} is missing{hint}")
+        raise cell_error(table, np.isnan(values).argmax(), column, f"the {key.removeprefix('data.')} is missing{hint}")
     return values
 
 
 def _read_offers(table: Table, column: str, arms: list[str]) -> tuple[list[Array], Array]:
     table.require(column, "data.offered")
-    listed, offer = read_lists(table, column, "actions", 1)
+    listed, offer = cells.read_lists(table, column, "actions", 1)
     distinct = list(dict.fromkeys(name for names in listed for name in names))
     found = dict(zip(distinct, place_names(distinct, arms), strict=True))
     return [np.array([found[name] for name in names]) for names in listed], offer
@@ -121,16 +120,16 @@ def _id_column(table: Table) -> str | None:
     return next((name for name in table.inputs([]) if loose(name) == "decisionid"), None)
 
 
-def reused_id(table: Table, row: Any, decision_id: str) -> UserError:
-    problem = f"{decision_id[:60]!r} was already used for another action. Mend it, or drop the column"
-    return refuse(table, row, _id_column(table) or "", problem)
+def reused_id(table: Table, row: int, decision_id: str) -> UserError:
+    problem = f"{decision_id[:60]!r} was already used for another action. Correct it, or drop the column"
+    return cell_error(table, row, _id_column(table) or "", problem)
 
 
 def _without_repeats(table: Table, config: LogConfig, default_reward: float) -> Table:
     """Keep one row for each decision_id: the last whose reward is not the default, which a late reward replaces."""
     if not (column := _id_column(table)):
         return table
-    words, ids = spellings(table, column)
+    words, ids = distinct_cells(table, column)
     if np.bincount(ids).max() == 1:
         return table
     rows = np.arange(len(table))
@@ -142,8 +141,8 @@ def _without_repeats(table: Table, config: LogConfig, default_reward: float) -> 
         raise reused_id(table, row, words[ids[row]])
     kept = np.sort(order[np.append(~repeated, True)])
     notes = [f"Left out {repeated.sum():,} rows that repeat a {column}."] if repeated.any() else []
-    cells = [cells.take(kept) for cells in table.cells]
-    return replace(table, cells=cells, rows=table.rows[kept], notes=table.notes + notes)
+    columns = [own.take(kept) for own in table.cells]
+    return replace(table, cells=columns, rows=table.rows[kept], notes=table.notes + notes)
 
 
 def _propensity_columns(table: Table, names: list[str], inputs: Sequence[ContextInput]) -> list[str]:
@@ -167,12 +166,12 @@ def read_logged(
     arms: Sequence[str] = (),
     *,
     weighted: bool = True,
-    besides: Sequence[str] = (),
+    excluded: Sequence[str] = (),
     default_reward: float = 0.0,
 ) -> LoggedRounds:
     """inputs and arms: those of an agent, whose kinds and spellings the table is read with.
 
-    weighted: whether propensities and offers are needed. besides: further columns that are no context.
+    weighted: whether propensities and offers are needed. excluded: further columns that are no context.
     """
     table, known = read_table(source, config), list(arms)
     if not len(table):
@@ -186,19 +185,18 @@ def read_logged(
     propensities = _read_numbers(table, config.propensity, "data.propensity") if weighted else np.ones(len(table))
     for row in np.flatnonzero((propensities < 1 / limits.MAGNITUDE) | (propensities > 1))[:1]:
         problem = f"{propensities[row]:g} cannot be the probability of an action that was taken"
-        raise refuse(table, row, config.propensity, f"{problem}, which is above 0 and at most 1")
+        raise cell_error(table, row, config.propensity, f"{problem}, which is above 0 and at most 1")
     offers = None
     if listed:
         offers = np.zeros((len(listed), len(known)), dtype=bool)
         for own, places in zip(offers, listed, strict=True):
             own[places] = True
         for row in np.flatnonzero(~offers[offer, actions])[:1]:
-            raise refuse(table, row, config.action, f"{known[actions[row]]!r} is not among that row's {column}")
+            raise cell_error(table, row, config.action, f"{known[actions[row]]!r} is not among that row's {column}")
     own_columns = config.action, config.reward, config.propensity, column or "", *OWN_COLUMNS[:2], TEXT_KEYS
-    names = table.inputs([*own_columns, _id_column(table) or "", *besides])
+    names = table.inputs([*own_columns, _id_column(table) or "", *excluded])
     for name in _propensity_columns(table, names, inputs):
         names.remove(name)
         table.notes.append(f"{name} looks like a propensity, so it is no input. List it under data.types if it is one.")
-    return LoggedRounds(
-        table, read_contexts(table, names, inputs), known, actions, rewards, propensities, offers, offer
-    )
+    contexts = cells.read_contexts(table, names, inputs)
+    return LoggedRounds(table, contexts, known, actions, rewards, propensities, offers, offer)

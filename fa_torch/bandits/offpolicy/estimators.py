@@ -10,10 +10,10 @@ import numpy as np
 from fa_torch.arrays import Array
 from fa_torch.study.intervals import Estimate
 
-FEWEST_ROWS = 10.0  # Effective ones.
-MOST_UNSUPPORTED = 0.01
+MIN_EFFECTIVE_ROWS = 10.0
+MAX_UNSUPPORTED = 0.01
 _Z = 1.959963984540054
-_SURE = 4.0  # Standard errors by which the mean weight must miss 1 to count.
+_SIGNIFICANT = 4.0  # Standard errors by which the mean weight must miss 1 to count.
 
 
 class Predictions(NamedTuple):
@@ -36,11 +36,11 @@ def weight_shortfall(weights: Array) -> float:
     share of the policy's choices that it could not, and can exceed 1 only if the propensities are wrong.
     """
     gap = 1 - weights.mean()
-    error = np.sqrt(weights.var() / len(weights) + (_typical(weights) / len(weights)) ** 2)
-    return float(gap) if abs(gap) > max(_SURE * error, MOST_UNSUPPORTED) else 0.0
+    error = np.sqrt(weights.var() / len(weights) + (_typical_weight(weights) / len(weights)) ** 2)
+    return float(gap) if abs(gap) > max(_SIGNIFICANT * error, MAX_UNSUPPORTED) else 0.0
 
 
-def _typical(weights: Array) -> float:
+def _typical_weight(weights: Array) -> float:
     return float(np.square(weights).sum() / weights.sum()) if weights.any() else 0.0
 
 
@@ -61,8 +61,8 @@ def estimate(weights: Array, rewards: Array, model: Predictions, unsupported: fl
         "dm": (model.policy.mean(), model.policy + model.influence * residuals, np.abs(model.influence)),
     }
     estimates = {}
-    for name, (value, rows, pull) in found.items():
-        variance = rows.var() / max(1, count - 1) + (span * _typical(pull) / count) ** 2
+    for name, (value, rows, influence) in found.items():
+        variance = rows.var() / max(1, count - 1) + (span * _typical_weight(influence) / count) ** 2
         margin = _Z * np.sqrt(variance) + unsupported * (np.abs(rewards).max() if name == "ips" else span)
         low = max(value - margin, min(value, 0.0)) if rewards.min() >= 0 else value - margin
         estimates[name] = Estimate(float(value), float(low), float(value + margin))

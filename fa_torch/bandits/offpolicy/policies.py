@@ -1,12 +1,13 @@
-"""The probability that the policy under judgement gives to each arm, on each logged row."""
+"""The probability that the target policy gives to each arm, on each logged row."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.bandits.agents.base import BanditSpec, make_agent
+from fa_torch.bandits.agents.base import BanditSpec
 from fa_torch.bandits.agents.exploration import MEAN
+from fa_torch.bandits.agents.factory import make_agent
 from fa_torch.bandits.agents.saved import SavedAgent
 from fa_torch.bandits.live.vocabulary import Vocabulary
 from fa_torch.bandits.logs.cells import key_of, read_contexts
@@ -20,11 +21,11 @@ from fa_torch.errors import UserError
 
 @dataclass(frozen=True)
 class TargetPolicy:
-    """π(a|row) = (1 - ε) table[kind[row], a] + ε uniform[offer[row], a]. Rows that are alike share an entry."""
+    """π(a|row) = (1 - ε) table[entry[row], a] + ε uniform[offer[row], a]. Rows that are alike share one."""
 
     arms: list[str]  # The log's, and then any that only the policy takes.
     table: Array
-    kind: Array
+    entry: Array
     epsilon: float
     offers: Array  # (sets, A) bool
     offer: Array
@@ -32,7 +33,7 @@ class TargetPolicy:
     def probabilities(self, arms: Array | int) -> Array:
         """(N,) of one arm, or of each row's own."""
         uniform = self.offers[self.offer, arms] / self.offers.sum(axis=1)[self.offer]
-        found: Array = (1 - self.epsilon) * self.table[self.kind, arms] + self.epsilon * uniform
+        found: Array = (1 - self.epsilon) * self.table[self.entry, arms] + self.epsilon * uniform
         return found
 
 
@@ -66,7 +67,7 @@ def _agent_estimates(saved: SavedAgent, logged: LoggedRounds) -> Array:
 
 def make_policy(config: PolicyConfig, logged: LoggedRounds, saved: SavedAgent | None) -> TargetPolicy:
     arms, count = list(logged.arms), len(logged.actions)
-    kind, epsilon = np.zeros(count, dtype=np.int64), config.epsilon
+    entry, epsilon = np.zeros(count, dtype=np.int64), config.epsilon
     if saved:
         own = place_names(saved.arms, arms)
         require_memory(32 * count * len(arms), "The run's policy", "Evaluate it on fewer rows.")
@@ -74,10 +75,10 @@ def make_policy(config: PolicyConfig, logged: LoggedRounds, saved: SavedAgent | 
         if logged.offers is not None:  # Where none of its arms is on offer, it takes one all the same.
             offered = _offers(logged, len(arms))[:, own][logged.offer]
             estimates[~offered & offered.any(axis=1, keepdims=True)] = -np.inf
-        table, kind = np.zeros((count, len(arms))), np.arange(count)
+        table, entry = np.zeros((count, len(arms))), np.arange(count)
         table[:, own] = estimates == estimates.max(axis=1, keepdims=True)
     elif config.column is not None:
-        taken, kind = np.unique(read_actions(logged.table, config.column, "policy.column", arms), return_inverse=True)
+        taken, entry = np.unique(read_actions(logged.table, config.column, "policy.column", arms), return_inverse=True)
         table = (taken[:, None] == np.arange(len(arms))).astype(np.float64)
     elif names := config.actions or ([config.action] if config.action else []):
         own = place_names(names, arms)
@@ -85,4 +86,4 @@ def make_policy(config: PolicyConfig, logged: LoggedRounds, saved: SavedAgent | 
     else:
         table, epsilon = np.ones((1, len(arms))), 1.0
     table /= table.sum(axis=1, keepdims=True)
-    return TargetPolicy(arms, table, kind, epsilon, _offers(logged, len(arms)), logged.offer)
+    return TargetPolicy(arms, table, entry, epsilon, _offers(logged, len(arms)), logged.offer)

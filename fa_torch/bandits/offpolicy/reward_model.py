@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from fa_torch import limits
 from fa_torch.arrays import Array
@@ -12,6 +13,9 @@ from fa_torch.data.encoding import Encoder, batches
 from fa_torch.devices import require_memory
 from fa_torch.errors import UserError
 from fa_torch.features.polynomial import all_terms, factors
+from fa_torch.solvers.chunks import Chunks
+from fa_torch.solvers.ridge import Spectrum
+from fa_torch.solvers.roots import root, standardise
 
 PENALTIES = np.array([0.1, 10.0, 100.0, 1e3, 1e4, 1e12])  # On summed squared error. The last ignores the context.
 _INTERCEPT_PENALTY = 1e-3  # An arm without training rows gets the mean of all rewards.
@@ -44,8 +48,8 @@ def _add_rows(table: Array, rows: Array, values: Array) -> None:
     table.view(whole_row).put(rows, (table.take(rows, axis=0) + values).view(whole_row))
 
 
-def fit_arm(x: Array, rewards: Array, folds: Array, own: Array, probabilities: Array, found: Array) -> None:
-    """Add one arm's part to found, (3, N, P): the fields of `Predictions`, for every penalty.
+def fit_arm(x: Array, rewards: Array, folds: Array, own: Array, probabilities: Array, predictions: Array) -> None:
+    """Add one arm's part to predictions, (3, N, P): the fields of `Predictions`, for every penalty.
 
     For each fold, minimise Σ (r - r̄ - w·x)² + penalty |slopes|² over the arm's rows, `own`, in the other folds.
     probabilities: (N,) the policy's probability of this arm.
@@ -55,16 +59,24 @@ def fit_arm(x: Array, rewards: Array, folds: Array, own: Array, probabilities: A
         held = folds == fold
         train, test, wanted = own[~held[own]], own[held[own]], np.flatnonzero(held & (probabilities > 0))
         average = (sums.sum() - sums[fold]) / (len(held) - np.count_nonzero(held))
-        # Taking out the arm's own means solves for the intercept, and leaves a plain ridge for the slopes.
-        total = len(train) + _INTERCEPT_PENALTY
-        seen, errors = x.take(train, axis=0)[:, 1:], rewards[train] - average
-        centre = seen.sum(axis=0) / total
-        values, vectors = np.linalg.eigh(seen.T @ seen - total * np.outer(centre, centre))
-        gains = 1 / (values.clip(min=0)[:, None] + PENALTIES)
-        slopes = vectors @ (gains * (vectors.T @ (errors @ seen - errors.sum() * centre))[:, None])
-        level = average + errors.sum() / total - centre @ slopes
-        asked, mass = x.take(wanted, axis=0)[:, 1:], probabilities.take(wanted)
-        found[0, test] = level + x.take(test, axis=0)[:, 1:] @ slopes
-        _add_rows(found[1], wanted, mass[:, None] * (level + asked @ slopes))
-        pull = vectors @ (gains * (vectors.T @ (mass @ asked - mass.sum() * centre))[:, None])
-        _add_rows(found[2], train, mass.sum() / total + seen @ pull - centre @ pull)
+        asked, mass = x.take(wanted, axis=0), probabilities.take(wanted)
+        rows = np.zeros((len(train) + 1, x.shape[1] + 1))
+        rows[:-1, :-1], rows[:-1, -1] = x.take(train, axis=0), rewards[train] - average
+        rows[-1, 0] = _INTERCEPT_PENALTY**0.5  # A row that pulls the intercept towards the average.
+        weights, influence = _ridge_path(torch.from_numpy(rows), len(train) + _INTERCEPT_PENALTY, mass @ asked)
+        weights[0] += average
+        predictions[0, test] = x.take(test, axis=0) @ weights
+        _add_rows(predictions[1], wanted, mass[:, None] * (asked @ weights))
+        _add_rows(predictions[2], train, rows[:-1, :-1] @ influence)
+
+
+def _ridge_path(rows: torch.Tensor, total: float, query: Array) -> tuple[Array, Array]:
+    """rows: [1, features, reward]. Returns the weights, and (X'X + penalty)⁻¹ query, each (T, P)."""
+    reduced = root(Chunks.of(len(rows), rows.shape[1], rows.__getitem__, rows.device), penalised=True)
+    system = standardise(reduced, total, 1, intercept=True, scaled=torch.tensor(False))  # type: ignore[arg-type]
+    spectrum, mean = Spectrum(system, penalised=True), system.mean.numpy()
+    slopes = spectrum.ridge_path(torch.from_numpy(PENALTIES / total)).numpy()[..., 0].T
+    v, eigenvalues = spectrum.v.numpy(), total * spectrum.s.numpy()[:, None] ** 2
+    solved = v @ ((v.T @ (query[1:] - query[0] * mean))[:, None] / (eigenvalues + PENALTIES))
+    intercepts = system.y_mean.numpy() - mean @ slopes
+    return np.vstack([intercepts, slopes]), np.vstack([query[0] / total - mean @ solved, solved])

@@ -1,8 +1,7 @@
-"""task: offpolicy. Judge each policy of a study on one log, and say when the log cannot."""
+"""task: offpolicy. Evaluate each policy of a study on one log, and say when the log cannot."""
 
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,6 +14,7 @@ from fa_torch.bandits.environments import AdsEnvironment
 from fa_torch.bandits.logs.reader import LoggedRounds, read_actions, read_logged
 from fa_torch.bandits.offpolicy import estimators, reward_model
 from fa_torch.bandits.offpolicy.policies import TargetPolicy, make_policy
+from fa_torch.compiled.threads import one_core
 from fa_torch.config.bandit import BanditEnvConfig
 from fa_torch.config.offpolicy import ESTIMATORS, OffPolicyConfig, RewardModelConfig
 from fa_torch.config.study import Study
@@ -26,16 +26,17 @@ from fa_torch.study.results import Curve, Scores, StackResult
 from fa_torch.study.task import Conclusion, Stack, StudyResults, Task
 
 _SLICE_SECONDS = 0.25
+_THREADED_TERMS = 256
 _NAMES = {"dr": "doubly robust", "snips": "self-normalised IPS", "ips": "IPS", "dm": "direct method"}
 
 
 def example_log(size: int, seed: int) -> pd.DataFrame:
     """The lecture's ads, as shown by a policy that favours ad0. `matched` is the best ad for each page."""
     ads = AdsEnvironment(BanditEnvConfig())
-    x, expected, paid = (values[0] for values in ads.rounds([seed], 0, size))
+    x, expected, rewards = (values[0] for values in ads.rounds([seed], 0, size))
     probabilities, names = np.array([0.55, 0.15, 0.15, 0.15]), np.array(ads.arms)
     taken = generator(seed, "logging").choice(len(probabilities), size, p=probabilities)
-    logged = {"action": names[taken], "reward": paid[np.arange(size), taken], "propensity": probabilities[taken]}
+    logged = {"action": names[taken], "reward": rewards[np.arange(size), taken], "propensity": probabilities[taken]}
     return pd.DataFrame({"newspaper": x[:, 0], "topic": x[:, 1], **logged, "matched": names[expected.argmax(axis=1)]})
 
 
@@ -48,7 +49,7 @@ class PolicyEvaluation:
         self._logged, self._policy, count = logged, policy, len(logged.rewards)
         self._x = reward_model.design(logged.columns, model.degree)
         self._folds = generator(seed, "folds").permutation(count) % model.folds
-        self._found, self._done = np.zeros((3, count, len(reward_model.PENALTIES))), 0
+        self._predictions, self._done = np.zeros((3, count, len(reward_model.PENALTIES))), 0
 
     @property
     def progress(self) -> float:
@@ -58,9 +59,9 @@ class PolicyEvaluation:
         logged, stop = self._logged, time.monotonic() + _SLICE_SECONDS
         while self.progress < 1:
             own = np.flatnonzero(logged.actions == self._done)
-            reward_model.fit_arm(
-                self._x, logged.rewards, self._folds, own, self._policy.probabilities(self._done), self._found
-            )
+            probabilities = self._policy.probabilities(self._done)
+            with one_core(self._x.shape[1] < _THREADED_TERMS):
+                reward_model.fit_arm(self._x, logged.rewards, self._folds, own, probabilities, self._predictions)
             self._done += 1
             if time.monotonic() >= stop:
                 break
@@ -69,10 +70,10 @@ class PolicyEvaluation:
         return {}
 
     def state(self) -> State:
-        return {"found": self._found, "done": np.array([self._done])}
+        return {"found": self._predictions, "done": np.array([self._done])}
 
     def restore(self, state: State) -> None:
-        self._found[:], self._done = state["found"], int(state["done"][0])
+        self._predictions[:], self._done = state["found"], int(state["done"][0])
 
     def outcome(self) -> State:
         logged, policy = self._logged, self._policy
@@ -81,21 +82,17 @@ class PolicyEvaluation:
         shares, beyond = np.zeros((2, len(policy.arms)))
         for arm in range(len(policy.arms)):
             probabilities = policy.probabilities(arm)
-            shares[arm], beyond[arm] = (
-                probabilities.mean(),
-                (probabilities * ~(taken[arm] & policy.offers[policy.offer, arm])).mean(),
-            )
+            shares[arm] = probabilities.mean()
+            beyond[arm] = (probabilities * ~(taken[arm] & policy.offers[policy.offer, arm])).mean()
         shortfall, rows = estimators.weight_shortfall(weights), estimators.effective_rows(weights)
         unsupported = max(beyond.sum(), shortfall)
         outcome = {"effective_rows": rows, "unsupported": unsupported, "mean_weight": weights.mean()}
         found = {name: np.full(3, np.nan) for name in ESTIMATORS}
-        if unsupported <= estimators.MOST_UNSUPPORTED and rows >= estimators.FEWEST_ROWS:
-            errors = np.square(self._found[0] - logged.rewards[:, None]).sum(axis=0)
-            model = estimators.Predictions(*self._found[:, :, errors.argmin()])
-            found = {
-                name: np.array(v)
-                for name, v in estimators.estimate(weights, logged.rewards, model, unsupported).items()
-            }
+        if unsupported <= estimators.MAX_UNSUPPORTED and rows >= estimators.MIN_EFFECTIVE_ROWS:
+            errors = np.square(self._predictions[0] - logged.rewards[:, None]).sum(axis=0)
+            model = estimators.Predictions(*self._predictions[:, :, errors.argmin()])
+            estimated = estimators.estimate(weights, logged.rewards, model, unsupported)
+            found = {name: np.array(estimate) for name, estimate in estimated.items()}
         numbers = {name: np.array([value]) for name, value in (outcome | {"shortfall": shortfall}).items()}
         return numbers | found | {"shares": shares, "beyond": beyond}
 
@@ -104,18 +101,17 @@ class OffPolicyTask(Task[OffPolicyConfig]):
     def __init__(self, study: Study[OffPolicyConfig], frame: pd.DataFrame | None) -> None:
         super().__init__(study)
         data, policies = self.config.data, [setting.config.policy for setting in self.settings]
-        source: Any = (
-            example_log(data.size, self.config.seed) if data.name == "ads" else data.path if frame is None else frame
-        )
+        table = data.path if frame is None else frame
+        source = example_log(data.size, self.config.seed) if data.name == "ads" else table
         if source is None:
             raise UserError("data.path is required: name the log.")
-        besides = [policy.column for policy in policies if policy.column] + ["matched"] * (data.name == "ads")
-        self._logged = logged = read_logged(source, data, besides=besides)
+        excluded = [policy.column for policy in policies if policy.column] + ["matched"] * (data.name == "ads")
+        self._logged = logged = read_logged(source, data, excluded=excluded)
         if len(logged.rewards) < 2:
             raise UserError(f"{logged.table.source} has one row, from which nothing can be estimated.")
         self._runs = {policy.path: SavedAgent.read(Path(policy.path)) for policy in policies if policy.path}
         digest = xxhash.xxh3_128("".join([logged.fingerprint, *(run.digest for run in self._runs.values())]).encode())
-        for column in dict.fromkeys(besides):
+        for column in dict.fromkeys(excluded):
             arms = list(logged.arms)
             digest.update(read_actions(logged.table, column, "policy.column", arms).tobytes() + ascii(arms).encode())
         self.fingerprint = digest.hexdigest()
@@ -132,9 +128,8 @@ class OffPolicyTask(Task[OffPolicyConfig]):
 
     def build(self, members: list[int]) -> Stack:
         [setting] = members
-        return PolicyEvaluation(
-            self._logged, self._policy(setting), self.settings[setting].config.model, self.config.seed
-        )
+        model = self.settings[setting].config.model
+        return PolicyEvaluation(self._logged, self._policy(setting), model, self.config.seed)
 
     def score(self, finished: list[StackResult]) -> Scores:
         outcomes = [stack.outcome for stack in sorted(finished, key=lambda stack: stack.members)]
@@ -147,9 +142,9 @@ class OffPolicyTask(Task[OffPolicyConfig]):
         outcomes = {stack.members[0]: stack.outcome for stack in results.stacks}
         best, found = results.best, results.scores.settings[results.best]
         [own] = estimates(self._logged.rewards[None])
-        lines = [self._verdict(best, outcomes[best], found)]
+        lines = [self._headline(best, outcomes[best], found)]
         lines += [
-            self._verdict(setting, outcomes[setting], other)
+            self._headline(setting, outcomes[setting], other)
             for setting, other in enumerate(results.scores.settings)
             if setting != best and np.isnan(other["dr"].value)
         ][:10]
@@ -162,9 +157,9 @@ class OffPolicyTask(Task[OffPolicyConfig]):
         supported = bool(np.isfinite(found["dr"].value))
         summary = {"supported": supported, "logged": {"rows": len(self._logged.rewards), "reward": own._asdict()}}
         shown = [*ESTIMATORS, "effective_rows"]
-        return Conclusion(lines, shown, summary=summary, elements=self._exhibits(outcomes[best], found))
+        return Conclusion(lines, shown, summary=summary, elements=self._report_elements(outcomes[best], found))
 
-    def _verdict(self, setting: int, outcome: State, found: dict[str, Estimate]) -> str:
+    def _headline(self, setting: int, outcome: State, found: dict[str, Estimate]) -> str:
         own = self.settings[setting]
         name = f"the setting {own.label}" if own.swept else f"the {own.config.policy.name} policy"
         rows, unsupported = found["effective_rows"].value, found["unsupported"].value
@@ -174,20 +169,20 @@ class OffPolicyTask(Task[OffPolicyConfig]):
                 f"T{name[1:]} would earn {_with_interval(found[method])} per round, by the {_NAMES[method]} "
                 f"estimate, from {number(rows)} effective rows."
             )
-        if outcome["beyond"].sum() > estimators.MOST_UNSUPPORTED:
+        if outcome["beyond"].sum() > estimators.MAX_UNSUPPORTED:
             arms = self._policy(setting).arms
             listed = ", ".join(arms[arm] for arm in np.argsort(-outcome["beyond"])[:5] if outcome["beyond"][arm] > 0)
             reason = f"{outcome['beyond'].sum():.0%} of its choices were never logged or not on offer ({listed})"
-        elif unsupported > estimators.MOST_UNSUPPORTED:
+        elif unsupported > estimators.MAX_UNSUPPORTED:
             reason = f"about {unsupported:.0%} of its choices are ones that the log never makes in such contexts"
         else:
-            reason = f"it has only {rows:.1f} effective rows, and {estimators.FEWEST_ROWS:g} are the fewest"
+            reason = f"it has only {rows:.1f} effective rows, and {estimators.MIN_EFFECTIVE_ROWS:g} are the fewest"
         return f"The log cannot support {name}: {reason}. There is no estimate."
 
-    def _exhibits(self, outcome: State, found: dict[str, Estimate]) -> list[Element]:
+    def _report_elements(self, outcome: State, found: dict[str, Estimate]) -> list[Element]:
         logged = self._logged
         rows = [[f"{label} ({name})", *map(number, found[name])] for name, label in _NAMES.items()]
-        sheet = TextTable(
+        table = TextTable(
             name="estimates", title="Estimates of the best policy", header=["method", "value", "low", "high"], rows=rows
         )
         shares = outcome["shares"][: len(logged.arms)]
@@ -201,7 +196,7 @@ class OffPolicyTask(Task[OffPolicyConfig]):
             labels=[f"{logged.arms[arm]} ({shares[arm]:.0%})" for arm in order],
             values=counts[order],
         )
-        return [sheet, bars] if order else [sheet]
+        return [table, bars] if order else [table]
 
 
 def _with_interval(found: Estimate) -> str:

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fa_torch.bandits.agents.base import BanditSpec, make_agent
+from fa_torch.bandits.agents.base import BanditSpec
 from fa_torch.bandits.agents.exploration import MEAN, PROBABILITY
+from fa_torch.bandits.agents.factory import make_agent
 from fa_torch.bandits.environments import make_environment
 from fa_torch.bandits.inputs import ContextInput
 from fa_torch.config.bandit import BanditEnvConfig

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from fa_torch.bandits.agents.base import BanditSpec, make_agent
+from fa_torch.bandits.agents.base import BanditSpec
 from fa_torch.bandits.agents.exploration import MEAN, WIDTH
+from fa_torch.bandits.agents.factory import make_agent
 from fa_torch.bandits.agents.scaling import CENTRE, VARIANCE
 from fa_torch.bandits.inputs import ContextInput
 from fa_torch.config.bandit import BanditAgentConfig

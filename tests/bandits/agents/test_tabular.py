@@ -2,8 +2,9 @@ from array import array
 
 import pytest
 
-from fa_torch.bandits.agents.base import BanditSpec, make_agent
+from fa_torch.bandits.agents.base import BanditSpec
 from fa_torch.bandits.agents.exploration import MEAN, WIDTH
+from fa_torch.bandits.agents.factory import make_agent
 from fa_torch.bandits.inputs import ContextInput
 from fa_torch.config.bandit import BanditAgentConfig
 
