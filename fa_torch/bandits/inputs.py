@@ -1,7 +1,7 @@
 """What each entry of an agent's context vector means."""
 
-from array import array
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import MutableSequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from fa_torch import limits
 from fa_torch.arrays import Array
 from fa_torch.errors import UserError
 
-Vector: TypeAlias = "array[float]"  # One context. It is quicker to make and fill than a NumPy array.
+Vector = MutableSequence[float]  # One context, always an array.array("d"): quicker to make and fill than NumPy's.
 
 
 class ContextInput(NamedTuple):
