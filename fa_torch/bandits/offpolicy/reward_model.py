@@ -14,8 +14,8 @@ from fa_torch.devices import require_memory
 from fa_torch.errors import UserError
 from fa_torch.features.polynomial import all_terms, factors
 from fa_torch.solvers.chunks import Chunks
+from fa_torch.solvers.qr_reduction import reduce_rows, standardise
 from fa_torch.solvers.ridge import Spectrum
-from fa_torch.solvers.roots import root, standardise
 
 PENALTIES = np.array([0.1, 10.0, 100.0, 1e3, 1e4, 1e12])  # On summed squared error. The last ignores the context.
 _INTERCEPT_PENALTY = 1e-3  # An arm without training rows gets the mean of all rewards.
@@ -72,7 +72,7 @@ def fit_arm(x: Array, rewards: Array, folds: Array, own: Array, probabilities: A
 
 def _ridge_path(rows: torch.Tensor, total: float, query: Array) -> tuple[Array, Array]:
     """rows: [1, features, reward]. Returns the weights, and (X'X + penalty)⁻¹ query, each (T, P)."""
-    reduced = root(Chunks.of(len(rows), rows.shape[1], rows.__getitem__, rows.device), penalised=True)
+    reduced = reduce_rows(Chunks.of(len(rows), rows.shape[1], rows.__getitem__, rows.device), penalised=True)
     system = standardise(reduced, total, 1, intercept=True, scaled=torch.tensor(False))  # type: ignore[arg-type]
     spectrum, mean = Spectrum(system, penalised=True), system.mean.numpy()
     slopes = spectrum.ridge_path(torch.from_numpy(PENALTIES / total)).numpy()[..., 0].T
