@@ -38,11 +38,7 @@ class BanditEnvironment(ABC):
     arms: list[str]
     fingerprint = ""
     note = ""
-
-    @property
-    def n_contexts(self) -> int:
-        """How many distinct contexts there are, where that is finite."""
-        return 0
+    n_contexts = 0  # How many distinct contexts there are, where that is finite.
 
     @abstractmethod
     def rounds(self, seeds: list[int], start: int, stop: int) -> Rounds: ...
@@ -67,13 +63,9 @@ class AdsEnvironment(BanditEnvironment):
     """An article is in one of two newspapers and on one of two topics, and the reader may click on the ad."""
 
     def __init__(self, config: BanditEnvConfig) -> None:
-        self._rates = np.array(config.click_rates, dtype=np.float64)
+        self._rates, self.n_contexts = np.array(config.click_rates, dtype=np.float64), 4
         self.inputs = [ContextInput("raw", "newspaper"), ContextInput("raw", "topic")]  # 1 is WSJ, and sports.
         self.arms = [f"ad{arm}" for arm in range(len(self._rates))]
-
-    @property
-    def n_contexts(self) -> int:
-        return 4
 
     def rounds(self, seeds: list[int], start: int, stop: int) -> Rounds:
         rounds = self._empty_rounds(len(seeds), stop - start)
@@ -175,7 +167,7 @@ class TableEnvironment(BanditEnvironment):
         return encoded.take(self._used, axis=1).reshape(*rows.shape, len(self._used))
 
     @cached_property
-    def n_contexts(self) -> int:
+    def n_contexts(self) -> int:  # type: ignore[override]
         parts = batches(np.arange(len(self._classes)), len(self.inputs))
         return len({hash(x.tobytes()) for rows in parts for x in np.nan_to_num(self._contexts(rows)) + 0.0})
 

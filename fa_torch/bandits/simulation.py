@@ -41,6 +41,7 @@ class Simulation:
     def __init__(self, agent: BanditAgent, environment: BanditEnvironment, seconds: float, saved: list[int]) -> None:
         """seconds: a guess at one member's round. saved: the members whose agents the outcome holds."""
         self._agent, self._environment, self._saved = agent, environment, saved
+        self.device, self.engine = torch.device(agent.spec.device), agent.engine
         self._rounds, self._done, count = agent.spec.rounds, 0, len(agent.seeds)
         self._steps = np.unique(-(-np.arange(1, _POINTS + 1) * self._rounds // _POINTS))
         self._sums, self._points = np.zeros((count, 2)), np.zeros((count, 2, len(self._steps)))
@@ -48,14 +49,6 @@ class Simulation:
         self._chunk = max(16, _CHUNK_VALUES // (len(environment.inputs) + 2 * len(environment.arms)))
         if agent.lockstep:
             self._chunk = max(16, min(self._chunk, 32 * self._chunk // count))
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device(self._agent.spec.device)
-
-    @property
-    def engine(self) -> str:
-        return self._agent.engine
 
     @property
     def progress(self) -> float:

@@ -57,6 +57,11 @@ def test_numbers_that_really_are_far_apart_are_learned(usual, middle):
     assert share_right(Bandit(["a", "b"], seed=0), 2500, usual=usual, middle=middle) > 0.9
 
 
+def test_a_wild_first_number_under_a_key_that_held_text_does_no_harm():
+    wild = {0: "unknown", 1: 1e9}
+    assert share_right(Bandit(["a", "b"], seed=0), 1500, lambda step, rng: wild.get(step)) > 0.9
+
+
 def test_the_usual_ranges_outlive_a_restart(tmp_path):
     with Bandit(["a", "b"], store=tmp_path / "ads.db", seed=0) as bandit:
         share_right(bandit, 500)

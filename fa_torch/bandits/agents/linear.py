@@ -45,17 +45,13 @@ class LinearAgent(KernelAgent):
             "inverse": np.zeros((count, spec.n_arms, size * size)),
             "targets": np.zeros((count, spec.n_arms, size)),
         }
-        scratch_shape = len(linucb.SCRATCH_ROWS) + spec.n_arms, max(size, len(inputs) + 1) // 8 * 8 + 16
+        scratch = np.zeros((count, len(linucb.SCRATCH_ROWS) + spec.n_arms, max(size, len(inputs) + 1) // 8 * 8 + 16))
+        table = factors(self._terms, len(inputs)) if size > 1 else np.full((1, 1), len(inputs))
         self.kernel_state = linucb.RidgeState(
-            factors=factors(self._terms, len(inputs)) if size > 1 else np.full((1, 1), len(inputs)),
-            scaled=scaled,
-            statistics=as_records(learned["tally"], linucb.STATISTICS),
-            scratch=np.zeros((count, *scratch_shape)),
-            hyper=self.hyper,
-            arm_scores=self.arm_scores,
-            streams=self.streams,
-            **{name: values for name, values in learned.items() if name != "tally"},
-        )
+            table, scaled, learned["origin"], learned["moments"], as_records(learned["tally"], linucb.STATISTICS),
+            gram=learned["gram"], inverse=learned["inverse"], targets=learned["targets"],
+            scratch=scratch, hyper=self.hyper, arm_scores=self.arm_scores, streams=self.streams,
+        )  # fmt: skip
         linucb.solve(self.kernel_state)
 
     @classmethod

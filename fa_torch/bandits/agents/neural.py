@@ -36,6 +36,11 @@ def _replay(config: BanditAgentConfig, spec: BanditSpec) -> tuple[int, Fields]:
     return capacity, {"contexts": ((len(spec.inputs),), np.float32), "outcomes": ((len(kernels.OUTCOME),), np.float64)}
 
 
+def _swap_store(network: State) -> State:
+    """An agent's state has members along axis 0, and that of its networks along axis 1."""
+    return network | {"store": network["store"].swapaxes(0, 1)}
+
+
 class NeuralAgent(BanditAgent):
     def __init__(self, configs: Sequence[BanditAgentConfig], seeds: Sequence[int], spec: BanditSpec) -> None:
         super().__init__(configs, seeds, spec)
@@ -180,7 +185,7 @@ class NeuralAgent(BanditAgent):
     def without_number(self, inputs: list[ContextInput]) -> Self:
         """The first layer was converted to that number's scale, so the network starts again, from replay."""
         new = super().without_number(inputs)
-        new.restore(new.state() | nest("network", NeuralAgent(self.configs, self.seeds, new.spec)._network_state()))
+        new.learner.restore(NeuralAgent(self.configs, self.seeds, new.spec).learner.state())
         return new
 
     def _copy_learned(self, old: Self, to: Array, source: Array) -> None:
@@ -203,17 +208,12 @@ class NeuralAgent(BanditAgent):
         self.learner.engine.load_state_dict(grown)
 
     def state(self) -> State:
-        return self.learned | nest("replay", self.replay.state()) | nest("network", self._network_state())
-
-    def _network_state(self) -> State:
-        state = self.learner.state()
-        return state | {"store": state["store"].swapaxes(0, 1)}
+        return self.learned | nest("replay", self.replay.state()) | nest("network", _swap_store(self.learner.state()))
 
     def restore(self, state: State) -> None:
         super().restore(state)
         self.replay.restore(unnest("replay", state))
-        network = unnest("network", state)
-        self.learner.restore(network | {"store": network["store"].swapaxes(0, 1)})
+        self.learner.restore(_swap_store(unnest("network", state)))
 
     def diverged(self) -> Array:
         return (~self.learner.weights.isfinite().all(dim=1)).cpu().numpy()

@@ -30,12 +30,6 @@ class UcbState(NamedTuple):
 
 
 @inlined
-def bonus(count: float, rounds: float, n_arms: int, n_contexts: float, delta: float) -> float:
-    """Hoeffding's width for rewards in [0, 1], with a union bound over rounds, arms and contexts."""
-    return float(np.sqrt(np.log(2 * rounds * n_arms * n_contexts / delta) / (2 * count)))
-
-
-@inlined
 def _decay(forgetting: float, rounds: float) -> float:
     return float(forgetting**rounds) if forgetting < 1 else 1.0
 
@@ -60,12 +54,14 @@ def _find_row(state: UcbState, m: int, x: Array, insert: bool) -> int:
 
 @inlined
 def _choose_arm(state: UcbState, m: int, x: Array, offered: Array) -> int:
+    """The width is Hoeffding's, times the range of rewards, with a union bound over rounds, arms and contexts."""
     row, statistics, hyper = _find_row(state, m, x, False), state.statistics[m], state.hyper[m]
     rounds = max(state.rounds, statistics.clock + (state.rounds == 0))
     n_contexts = max(state.n_contexts, statistics.n_contexts, 1)
     span = statistics.highest_reward - statistics.lowest_reward
     decay = _decay(hyper.forgetting, statistics.clock - state.weight_origins[m, row])
-    width = (span if span > 0 else 1.0) * bonus(decay, rounds, state.counts.shape[2], n_contexts, hyper.delta)
+    log_term = np.log(2 * rounds * state.counts.shape[2] * n_contexts / hyper.delta)
+    width = (span if span > 0 else 1.0) * np.sqrt(log_term / (2 * decay))  # For a count of 1.
     for arm in offered:
         count = state.counts[m, row, arm]
         state.arm_scores[m, MEAN, arm] = state.sums[m, row, arm] / count if count > 0 else 0.0

@@ -75,8 +75,10 @@ class MemoryLog:
         self._rows: dict[int, _Fields] = {}
         self._rewards: dict[int, float] = {}
         self._arms: dict[str, tuple[Action, ArmStatus]] = {}
-        self._values: dict[str, Any] = {}
-        self._imported: dict[str, ImportedRow] = {}
+        settings: dict[str, Any] = {}
+        imported: dict[str, ImportedRow] = {}
+        self.get, self.put = settings.get, settings.__setitem__
+        self.find_imported, self.remember_imported = imported.get, imported.__setitem__
         self._dropped_tags: set[str] = set()
         self._n_rewards = self._n_decisions = self._n_changes = 0
 
@@ -110,12 +112,6 @@ class MemoryLog:
     def has_decision(self, tag: str, number: int) -> bool:
         return self._rows[number][0] == tag if number in self._rows else tag in self._dropped_tags
 
-    def find_imported(self, decision_id: str) -> ImportedRow | None:
-        return self._imported.get(decision_id)
-
-    def remember_imported(self, decision_id: str, row: ImportedRow) -> None:
-        self._imported[decision_id] = row
-
     def last_expired(self, expiry: float, latest: float, start: int, stop: int) -> int:
         start = max(start, stop - self.history)  # These are about to be dropped, and can wait no longer.
         for number in range(start + 1, stop + 1):
@@ -138,9 +134,3 @@ class MemoryLog:
 
     def rows(self) -> list[DecisionRow]:
         return [row for row in map(self.find, self._rows) if row]
-
-    def get(self, name: str) -> Any:
-        return self._values.get(name)
-
-    def put(self, name: str, value: Any) -> None:
-        self._values[name] = value

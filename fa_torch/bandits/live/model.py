@@ -103,7 +103,7 @@ class LiveModel:
             self.agent = self.agent.without_number(vocabulary.inputs)
         if (dropped or not familiar) and vocabulary.admit(context, defaulted, first=not before):
             self.agent = self.agent.reshaped(vocabulary.inputs, self.agent.spec.n_arms)
-            new_keys = context.keys() - {entry.key for entry in before}
+            new_keys = context.keys() - {entry.key for entry in before if entry.is_number}
             vocabulary.observe_numbers({key: context[key] for key in new_keys}, defaulted, sampled)
         return x if vocabulary.inputs is before else vocabulary.encode(context)[0]
 
@@ -175,12 +175,9 @@ class LiveModel:
             position.seen, position.settled = head.rewards, max(position.settled, expired)
 
     def snapshot(self) -> tuple[dict[str, Any], bytes]:
-        header = {
-            "vocabulary": self.vocabulary.state(),
-            "counts": asdict(self.position),
-            "arms": self.agent.spec.n_arms,
-        }
+        header: dict[str, Any] = {"vocabulary": self.vocabulary.state(), "counts": asdict(self.position)}
         header |= {"feedback": asdict(self._feedback), "extremes": asdict(self._extremes)}
+        header["arms"] = self.agent.spec.n_arms
         return header, save({name: np.require(array, requirements="C") for name, array in self.agent.state().items()})
 
     def restore(self, header: dict[str, Any], arrays: bytes) -> None:

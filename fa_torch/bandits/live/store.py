@@ -119,10 +119,8 @@ class Store:
             raise self._as_damage(error) from None
 
     def _one(self, statement: str, values: tuple[Any, ...] = ()) -> Any:
-        try:
+        with self._naming_damage():
             rows = self._run(statement, values).fetchall()  # To the end, so that no read stays open.
-        except sqlite3.DatabaseError as error:
-            raise self._as_damage(error) from None
         return rows[0] if rows else None
 
     def _verify(self) -> None:

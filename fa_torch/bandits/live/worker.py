@@ -144,10 +144,8 @@ class LiveWorker:
         arms = self.log.arms()
         self.names = [self._listed.get(str(name), name) for name, _ in arms]
         self.places = {str(name): place for place, name in enumerate(self.names)}
-        self.active = {}
-        for (name, place), (_, status) in zip(self.places.items(), arms, strict=True):
-            if status == "added" or (status == "listed" and name in self._listed):
-                self.active[name] = place
+        offered = [status == "added" or (status == "listed" and str(name) in self._listed) for name, status in arms]
+        self.active = {name: place for name, place in self.places.items() if offered[place]}
         self.offer = self._offer(list(self.active.values()))
         self._offers: dict[tuple[Action, ...], Offer] = {}
         self.model.add_arms(len(arms))

@@ -14,7 +14,7 @@ from fa_torch.devices import require_memory
 from fa_torch.errors import UserError
 from fa_torch.features.polynomial import all_terms, factors
 from fa_torch.solvers.chunks import Chunks
-from fa_torch.solvers.qr_reduction import reduce_rows, standardise
+from fa_torch.solvers.qr_reduction import System, reduce_rows
 from fa_torch.solvers.ridge import Spectrum
 
 PENALTIES = np.array([0.1, 10.0, 100.0, 1e3, 1e4, 1e12])  # On summed squared error. The last ignores the context.
@@ -59,24 +59,25 @@ def fit_arm(x: Array, rewards: Array, folds: Array, own: Array, probabilities: A
         held = folds == fold
         train, test, wanted = own[~held[own]], own[held[own]], np.flatnonzero(held & (probabilities > 0))
         average = (sums.sum() - sums[fold]) / (len(held) - np.count_nonzero(held))
-        asked, mass = x.take(wanted, axis=0), probabilities.take(wanted)
-        rows = np.zeros((len(train) + 1, x.shape[1] + 1))
-        rows[:-1, :-1], rows[:-1, -1] = x.take(train, axis=0), rewards[train] - average
-        rows[-1, 0] = _INTERCEPT_PENALTY**0.5  # A row that pulls the intercept towards the average.
-        weights, influence = _ridge_path(torch.from_numpy(rows), len(train) + _INTERCEPT_PENALTY, mass @ asked)
-        weights[0] += average
-        predictions[0, test] = x.take(test, axis=0) @ weights
-        _add_rows(predictions[1], wanted, mass[:, None] * (asked @ weights))
-        _add_rows(predictions[2], train, rows[:-1, :-1] @ influence)
+        # The last row pulls the intercept towards the average. Centring then leaves a plain ridge for the slopes.
+        rows, total = np.zeros((len(train) + 1, x.shape[1])), len(train) + _INTERCEPT_PENALTY
+        rows[:-1, :-1], rows[:-1, -1] = x.take(train, axis=0)[:, 1:], rewards[train] - average
+        means = rows.sum(axis=0) / total
+        rows -= means
+        rows[-1] *= _INTERCEPT_PENALTY**0.5
+        asked, mass = x.take(wanted, axis=0)[:, 1:], probabilities.take(wanted)
+        slopes, solved = _ridge_path(torch.from_numpy(rows), mass @ asked - mass.sum() * means[:-1])
+        intercepts = average + means[-1] - means[:-1] @ slopes
+        predictions[0, test] = intercepts + x.take(test, axis=0)[:, 1:] @ slopes
+        _add_rows(predictions[1], wanted, mass[:, None] * (intercepts + asked @ slopes))
+        _add_rows(predictions[2], train, mass.sum() / total + rows[:-1, :-1] @ solved)
 
 
-def _ridge_path(rows: torch.Tensor, total: float, query: Array) -> tuple[Array, Array]:
-    """rows: [1, features, reward]. Returns the weights, and (X'X + penalty)⁻¹ query, each (T, P)."""
+def _ridge_path(rows: torch.Tensor, query: Array) -> tuple[Array, Array]:
+    """rows: [X, y], centred. Returns the slopes, and (X'X + penalty)⁻¹ query, with a column for each penalty."""
     reduced = reduce_rows(Chunks.of(len(rows), rows.shape[1], rows.__getitem__, rows.device), penalised=True)
-    system = standardise(reduced, total, 1, intercept=True, scaled=torch.tensor(False))  # type: ignore[arg-type]
-    spectrum, mean = Spectrum(system, penalised=True), system.mean.numpy()
-    slopes = spectrum.ridge_path(torch.from_numpy(PENALTIES / total)).numpy()[..., 0].T
-    v, eigenvalues = spectrum.v.numpy(), total * spectrum.s.numpy()[:, None] ** 2
-    solved = v @ ((v.T @ (query[1:] - query[0] * mean))[:, None] / (eigenvalues + PENALTIES))
-    intercepts = system.y_mean.numpy() - mean @ slopes
-    return np.vstack([intercepts, slopes]), np.vstack([query[0] / total - mean @ solved, solved])
+    z, y, zeros = reduced[:, :-1], reduced[:, -1:], rows.new_zeros(rows.shape[1])
+    spectrum = Spectrum(System(z, y, None, len(rows), mean=zeros[1:], gain=zeros[1:] + 1, y_mean=zeros[:1]), True)
+    v, eigenvalues = spectrum.v.numpy(), spectrum.s.numpy()[:, None] ** 2
+    slopes = spectrum.ridge_path(torch.from_numpy(PENALTIES)).numpy()[..., 0].T
+    return slopes, v @ ((v.T @ query)[:, None] / (eigenvalues + PENALTIES))
