@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fa_torch.arrays import Array
+from fa_torch.data.encoding import standardiser
 from fa_torch.data.splits import NON_TEST
 from fa_torch.report.elements import Element, Plot, Series, Surface, TextTable, number
 from fa_torch.study.task import StudyResults
@@ -78,7 +79,8 @@ def _coefficient_path(job: Job, key: str, models: dict[float, Predictor]) -> Plo
     features = job.problem.features(job.config, NON_TEST)
     rows = job.problem.splits.train(NON_TEST)
     rows, first = rows[spaced(len(rows))], models[penalties[0]]
-    spread = replace(features, encoder=first.encoder).of(data.inputs, rows).std(axis=0)
+    _, gain = standardiser(replace(features, encoder=first.encoder).of(data.inputs, rows), centred=True)
+    spread = np.divide(1, gain, out=np.zeros_like(gain), where=gain > 0)
     weights = np.array([next(models[p].module.parameters()).detach().numpy()[0] for p in penalties]) * spread
     names = coefficients(first, data.inputs).terms[-len(spread) :]
     top = np.argsort(-np.abs(weights).mean(axis=0))[:30]

@@ -8,6 +8,7 @@ rows, and last the AUC and the average precision, which do not add up.
 import numpy as np
 
 from fa_torch.arrays import Array
+from fa_torch.data.constancy import is_constant
 
 _VALUES = 2**21  # Outputs handled at once.
 
@@ -83,14 +84,16 @@ def tally(outputs: Array, y: Array, y_centre: Array | None, threshold: Array) ->
         return regression_tally(np.array([np.square(own - y).sum(axis=0) for own in outputs]), y - y_centre)
 
 
-def from_tallies(tallies: Array, classify: bool) -> dict[str, Array]:
+def from_tallies(tallies: Array, y_centre: Array | None) -> dict[str, Array]:
     """Each metric, over the leading axes. Several targets, or more than two classes, are averaged evenly."""
     count = tallies[..., 0]
     with np.errstate(all="ignore"):
-        if not classify:
+        if y_centre is not None:
             error, total, squares = np.split(tallies[..., 1:], 3, axis=-1)
             spread = squares - total**2 / count[..., None]
-            unexplained = np.where(spread > 1e-12 * squares, error / spread, np.nan)
+            cancelled = spread <= 1e-12 * squares  # The subtraction has left only its own rounding.
+            constant = is_constant(np.sqrt(spread / count[..., None]), total / count[..., None], y_centre)
+            unexplained = np.where(cancelled | constant, np.nan, error / spread)
             mse = error.mean(axis=-1) / count
             return {"mse": mse, "rmse": np.sqrt(mse), "r2": 1 - unexplained.mean(axis=-1)}
         hits, calls, rows = np.split(tallies[..., 2:-2], 3, axis=-1)

@@ -9,7 +9,6 @@ from fa_torch.data.constancy import is_constant
 from fa_torch.data.encoding import batches
 from fa_torch.data.splits import NON_TEST
 from fa_torch.supervised.problem import Problem
-from fa_torch.supervised.units import check_units
 
 
 def wants_path(config: SupervisedConfig) -> bool:
@@ -41,7 +40,6 @@ def _moments(problem: Problem, config: SupervisedConfig) -> tuple[Array, Array]:
 def expand(setting: Setting[SupervisedConfig], problem: Problem) -> list[Setting[SupervisedConfig]]:
     """From the strongest penalty to the weakest, so that a tie goes to the simpler model."""
     config = setting.config
-    check_units(problem, config)
     if not wants_path(config):
         return [setting]
     sizes, slopes = _moments(problem, config)

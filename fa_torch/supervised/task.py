@@ -27,6 +27,7 @@ from fa_torch.supervised.exact import ExactMethod, has_closed_form
 from fa_torch.supervised.metrics import best_threshold, tally
 from fa_torch.supervised.problem import ENCODING_KEYS, Job, Problem, read_data
 from fa_torch.supervised.scoring import DECISION_METRICS, member_scores, setting_scores
+from fa_torch.supervised.units import check_units
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,6 +56,8 @@ class SupervisedTask(Task[SupervisedConfig]):
         self.classify = self.config.task == "classification"
         self._frame = frame
         self._problems = self._read_problems()
+        for setting in self.settings:
+            check_units(self._problem(setting.config), setting.config)
         self.settings = [new for old in self.settings for new in paths.expand(old, self._problem(old.config))]
         self._enlist()
         groups = {exact: [j for j in self.jobs if (j.config.fit.method == "exact") == exact] for exact in (True, False)}
@@ -186,6 +189,7 @@ class SupervisedTask(Task[SupervisedConfig]):
         for table in tallies.values():
             table[diverged] = np.nan
         margins, known = self.collect(finished, "valid_margin"), self.config.metrics()
+        centres = None if self.classify else np.array([job.problem.y_centre for job in self.jobs])
         settings, automatic = [], np.zeros(len(found), dtype=bool)
         for index, places in enumerate(self.members_by_setting()):
             places = places.reshape(len({self.members[place].seed for place in places}), -1)
@@ -195,13 +199,13 @@ class SupervisedTask(Task[SupervisedConfig]):
                 automatic[places] = True
             for kind, table in tallies.items():
                 margin = margins[places[0, 0]] if kind == "valid" else np.nan
-                scores |= setting_scores(kind, table[places], self.classify, margin)
+                scores |= setting_scores(
+                    kind, table[places], None if centres is None else centres[places[0, 0]], margin
+                )
             # Training rows were tallied before the threshold was known.
             unknown = [f"train_{name}" for name in DECISION_METRICS if automatic[places[0, 0]]]
             settings.append({name: value for name, value in scores.items() if name in known and name not in unknown})
-        members = {
-            n: v for kind in kinds for n, v in member_scores(kind, tallies[kind], self.classify).items() if n in known
-        }
+        members = {n: v for kind in kinds for n, v in member_scores(kind, tallies[kind], centres).items() if n in known}
         for name in DECISION_METRICS if self.classify else ():
             members[f"train_{name}"] = np.where(automatic, np.nan, members[f"train_{name}"])
         for name, column in (("epochs", "epochs"), ("rank", "matrix_rank")):

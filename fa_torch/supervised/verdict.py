@@ -26,9 +26,9 @@ class Scored(NamedTuple):
 
 
 def scores(y: Array, outputs: Array, problem: Problem, threshold: float) -> dict[str, float]:
-    classify = bool(problem.data.classes)
-    found = tally(outputs[None], y, None if classify else problem.y_centre, np.array([threshold]))
-    return {name: float(value[0]) for name, value in from_tallies(found, classify).items()}
+    centre = None if problem.data.classes else problem.y_centre
+    found = tally(outputs[None], y, centre, np.array([threshold]))
+    return {name: float(value[0]) for name, value in from_tallies(found, centre).items()}
 
 
 def _wilson(share: float, count: float) -> Estimate:
@@ -41,8 +41,9 @@ def _wilson(share: float, count: float) -> Estimate:
 
 def score_test(test: Dataset, outputs: Array, problem: Problem, threshold: float) -> dict[str, Estimate]:
     """Student's interval for mean losses, and Wilson's for shares. Rows of one group count as fewer."""
-    found, labels = scores(test.y, outputs, problem, threshold), test.y[:, 0].astype(np.int64, casting="unsafe")
+    found = scores(test.y, outputs, problem, threshold)
     if test.classes:
+        labels = test.y[:, 0].astype(np.int64)
         losses = -log_probabilities(outputs)[np.arange(len(test)), labels]
     else:
         losses = np.square(outputs - test.y).mean(axis=1)

@@ -137,3 +137,11 @@ def test_housing_from_inits_config_beats_49_000(cli, reference, tmp_path):
         tmp_path / "c.yaml", tmp_path / "run", overrides=["validation.test_fraction=0", "report=false"]
     )
     assert run.summary["best"]["metrics"]["valid_rmse"] < 49_000
+
+
+def test_init_lists_the_faulty_cells_of_all_columns_in_one_refusal(cli, houses, tmp_path):
+    typed = houses.astype(object)
+    typed.loc[5, "area"], typed.loc[9, "age"], typed.loc[12, "price"] = "1O4", "4O", "12x"
+    typed.to_csv(tmp_path / "typed.csv", index=False)
+    status, _, error = cli("init", tmp_path / "typed.csv", "--target", "price")
+    assert status == 2 and all(cell in error for cell in ("'1O4'", "'4O'", "'12x'"))

@@ -7,6 +7,7 @@ import pytest
 import fa_torch
 from fa_torch.data.dataset import number_columns
 from fa_torch.errors import UserError
+from fa_torch.report.elements import read_page
 
 RNG = np.random.default_rng(2)
 X, NOISE, SHARES = RNG.uniform(-1, 1, 120), RNG.normal(0, 0.01, 120), RNG.dirichlet(np.ones(8), 120)
@@ -110,3 +111,21 @@ def test_units_beyond_the_limits_are_refused_by_name(train, x_unit, y_unit, conf
     frame = pd.DataFrame({"mass": X * x_unit, "y": X * y_unit})
     with pytest.raises(UserError, match=message):
         train(frame=frame, **config | {"data": {"target": "y", **config.get("data", {})}})
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_huge_inputs_and_targets_are_scored_and_drawn_without_overflow(train):
+    frame = pd.DataFrame({"a": X * 1e285, "b": STEPS * 1e285, "y": X + NOISE})
+    run = train(frame=frame, data={"target": "y"}, sweep={"fit.l2": [1e-9, 1e-8, 1e-7]}, report=True)
+    [path] = [plot for plot in read_page(run.path).exhibits if plot.name == "path_l2"]
+    assert path.series[0].y[0] == pytest.approx(X.std(), rel=0.1)
+    frame = pd.DataFrame({"a": X, "y": (X + NOISE) * 1e30})
+    run = train(frame=frame, data={"target": "y"}, validation={"test_fraction": 0.2})
+    assert run.summary["best"]["metrics"]["test_r2"] > 0.99
+
+
+def test_r2_is_undefined_on_test_rows_that_vary_only_by_rounding(train):
+    y = np.where(np.arange(120) < 96, 1 + X * (np.arange(120) % 4 == 0), ROUNDED["float64"])
+    frame = pd.DataFrame({"day": np.arange(120.0), "a": X, "y": y})
+    run = train(frame=frame, data={"target": "y"}, validation={"time": "day", "test_fraction": 0.2})
+    assert np.ptp(y[96:]) > 0 and {"test_mse", "test_r2"} & run.summary["best"]["metrics"].keys() == {"test_mse"}

@@ -8,8 +8,9 @@ import numpy as np
 from fa_torch.arrays import Array
 from fa_torch.data.copies import copies_among
 from fa_torch.data.tables import Table
+from fa_torch.data.tables.faults import FaultyCells
 from fa_torch.errors import UserError
-from fa_torch.supervised.starter.columns import Column, named_as_id, words
+from fa_torch.supervised.starter.columns import Column, named_as_code, named_as_id, words
 from fa_torch.supervised.starter.entities import find_entities, is_code, is_nested
 from fa_torch.supervised.starter.giveaways import correlation, find_giveaways, restates
 from fa_torch.supervised.starter.likeness import one_row_each, scores
@@ -124,11 +125,16 @@ def _drop_giveaways(roles: Roles, columns: list[Column], targets: list[Column], 
 def read_columns(table: Table, targets: list[str]) -> tuple[list[Column], list[Column]]:
     """The targets, and the other columns, with those under `drop` if they can be read."""
     table.require(targets, "--target")
-    columns = [Column.read(table, name) for name in table.inputs(targets)]
+    names = table.inputs(targets)
+    try:
+        outputs, columns = ([Column.read(table, name) for name in own] for own in (targets, names))
+    except FaultyCells:  # Read together, the columns are refused with all of their faults.
+        table.columns([*targets, *(name for name in names if not (named_as_id(name) or named_as_code(name)))])
+        raise
     for name in table.options.drop:
         with suppress(UserError):
             columns += [] if name in targets else [Column.read(table, name)]
-    return [Column.read(table, name) for name in targets], columns
+    return outputs, columns
 
 
 def judge(table: Table, targets: list[Column], columns: list[Column], task: str | None) -> Roles:
