@@ -108,9 +108,8 @@ class BanditTask(Task[BanditConfig]):
         # A logarithmic axis hides whether regret levels off, so such a plot is repeated with a linear one.
         plots = learning_curves(self, curves.by_setting(self, results.stacks), rank(self, results.scores))
         changes = {"name": "regret", "title": "Regret on a linear axis", "log_y": False}
-        linear: list[Element] = [
-            plot.model_copy(update=changes) for plot in plots if plot.y_label == "regret" and plot.log_y
-        ]
+        logarithmic = [plot for plot in plots if plot.y_label == "regret" and plot.log_y]
+        linear: list[Element] = [plot.model_copy(update=changes) for plot in logarithmic]
         return Conclusion(self._headline(results), ["regret", "reward"], elements=linear)
 
     def _headline(self, results: StudyResults) -> list[str]:

@@ -60,7 +60,7 @@ class BanditAgent(ABC):
         self.arm_scores = np.zeros((len(seeds), 4, spec.n_arms))  # In the rows that `exploration` names.
         self.all_arms = np.arange(spec.n_arms)
         self.hyper = np.concatenate([_hyperparameters(config, live=not spec.rounds) for config in configs])
-        self.learned: State = {}  # With members along axis 0. Its names are those of the stored format.
+        self.learned: State = {}  # With members along axis 0, under the names of the stored format.
 
     @classmethod
     @abstractmethod
@@ -106,7 +106,6 @@ class BanditAgent(ABC):
         """Replace the statistics of all rewards so far, one of which has turned out to be beyond the bounds."""
 
     def state(self) -> State:
-        """All that has been learned, with members along axis 0."""
         return self.learned
 
     def restore(self, state: State) -> None:

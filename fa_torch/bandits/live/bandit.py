@@ -204,7 +204,7 @@ class Bandit:
         """Save a snapshot and release the store. Nothing is lost without it, and a later call opens it again."""
         with self._worker.lock:
             self._worker.save(1)
-            self._worker.disconnect()
+            self._worker.log.disconnect()
 
     def __enter__(self) -> Self:
         return self

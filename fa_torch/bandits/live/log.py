@@ -118,13 +118,16 @@ class MemoryLog:
             _, time, *_ = self._rows[number]
             if expiry < time <= latest:
                 return number - 1
-        return max(start, stop)
+        return stop
 
     def events(self, seen: int, rewards: int, settled: int, expired: int) -> Iterator[Event]:
         for number in range(settled + 1, expired + 1):
             if number not in self._rewards:
                 _, _, arm, _, _, context = self._rows[number]
                 yield Event(number, arm, context, None)
+
+    def disconnect(self) -> None:
+        pass
 
     def trim(self) -> None:
         for number in range(self.dropped + 1, self._n_decisions - self.history + 1):

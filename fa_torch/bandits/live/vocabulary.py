@@ -24,7 +24,7 @@ _FIRST_LEVELS = 16
 _RECURRENCES = 3
 _SIGHTINGS = 16_384  # After this many sightings of candidates, all counts are halved.
 _HIGH, _LOW = limits.MAGNITUDE, -limits.MAGNITUDE
-_NO_SLOT = (0, inf, -inf)
+_NO_SLOT = (0, inf, -inf)  # A place and a familiar range, which is empty.
 _ABOVE, _BELOW = "\0above", "\0below"  # The categories of outliers.
 
 

@@ -201,10 +201,6 @@ class LiveWorker:
                 self.log.save_snapshot(self._name, progress, *self.model.snapshot())
                 self._saved = progress
 
-    def disconnect(self) -> None:
-        if isinstance(self.log, Store):
-            self.log.disconnect()
-
 
 _WORKERS: WeakSet[LiveWorker] = WeakSet()
 _FORKING = threading.Lock()
@@ -216,7 +212,7 @@ def _before_fork() -> None:
     _locked_for_fork[:] = _WORKERS
     for worker in _locked_for_fork:
         worker.lock.acquire()
-        worker.disconnect()
+        worker.log.disconnect()
 
 
 def _after_fork() -> None:

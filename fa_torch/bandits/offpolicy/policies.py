@@ -47,9 +47,8 @@ def _agent_estimates(saved: SavedAgent, logged: LoggedRounds) -> Array:
     columns = {key_of(name): name for name in logged.table.names}
     wanted = list(dict.fromkeys(entry.key for entry in saved.inputs))
     if lacking := [key for key in wanted if key not in columns]:
-        raise UserError(
-            f"policy.path: the run's agent needs {', '.join(lacking[:8])}, which {logged.table.source} lacks."
-        )
+        named = ", ".join(lacking[:8])
+        raise UserError(f"policy.path: the run's agent needs {named}, which {logged.table.source} lacks.")
     contexts = read_contexts(logged.table, [columns[key] for key in wanted], saved.inputs)
     for entry in saved.inputs:
         if entry.is_number and columns[entry.key] not in contexts.number_names:

@@ -182,9 +182,8 @@ class OffPolicyTask(Task[OffPolicyConfig]):
     def _report_elements(self, outcome: State, found: dict[str, Estimate]) -> list[Element]:
         logged = self._logged
         rows = [[f"{label} ({name})", *map(number, found[name])] for name, label in _NAMES.items()]
-        table = TextTable(
-            name="estimates", title="Estimates of the best policy", header=["method", "value", "low", "high"], rows=rows
-        )
+        header = ["method", "value", "low", "high"]
+        table = TextTable(name="estimates", title="Estimates of the best policy", header=header, rows=rows)
         shares = outcome["shares"][: len(logged.arms)]
         counts = np.bincount(logged.actions, minlength=len(shares))
         order = [arm for arm in np.argsort(-shares, kind="stable")[:20] if shares[arm] > 0]
