@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from fa_torch.models.networks import MLP as MLP
     from fa_torch.models.networks import Linear as Linear
     from fa_torch.models.networks import Polynomial as Polynomial
-    from fa_torch.supervised.estimators import Classifier as Classifier
-    from fa_torch.supervised.estimators import Regressor as Regressor
+    from fa_torch.supervised.sklearn import Classifier as Classifier
+    from fa_torch.supervised.sklearn import Regressor as Regressor
     from fa_torch.training.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
@@ -24,8 +24,8 @@ _HOMES = {
     "Polynomial": "models.networks",
     "MLP": "models.networks",
     "Trainer": "training.trainer",
-    "Regressor": "supervised.estimators",
-    "Classifier": "supervised.estimators",
+    "Regressor": "supervised.sklearn",
+    "Classifier": "supervised.sklearn",
     "Bandit": "bandits.live",
 }
 __all__ = list(_HOMES)

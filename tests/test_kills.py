@@ -23,7 +23,7 @@ class Drift(gymnasium.Env):
 KILLER = """
 import os, random, signal, sys, time, traceback
 from pathlib import Path
-import fa_torch, fa_torch.bandits.entry, fa_torch.study.runner, fa_torch.supervised.gradient, fa_torch.td.entry
+import fa_torch, fa_torch.bandits.entry, fa_torch.study.runner, fa_torch.supervised.methods.gradient, fa_torch.td.entry
 import numba, scipy.linalg, scipy.special, sklearn.datasets
 from numba.core.registry import cpu_target
 from fa_torch.study.progress import ProgressListener

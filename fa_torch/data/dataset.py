@@ -19,6 +19,11 @@ from fa_torch.errors import UserError, suggest
 Label = str | int | float | bool
 
 
+def n_outputs(classes: Sequence[str], targets: Sequence[ColumnSpec]) -> int:
+    """Of a model. One logit stands for two classes."""
+    return len(classes) if len(classes) > 2 else len(targets)
+
+
 @dataclass(frozen=True)
 class Dataset:
     inputs: Columns
@@ -38,8 +43,7 @@ class Dataset:
 
     @property
     def n_out(self) -> int:
-        """A model's outputs: one logit stands for two classes."""
-        return len(self.classes) if len(self.classes) > 2 else self.y.shape[1]
+        return n_outputs(self.classes, self.targets)
 
     def take(self, rows: Array) -> "Dataset":
         groups, times = (None if values is None else values[rows] for values in (self.groups, self.times))
@@ -91,12 +95,14 @@ def _class_places(found: Columns, classes: Sequence[str]) -> Array:
     return np.array([*places, np.nan])[found.codes]
 
 
-def _groups(table: Table, name: str) -> Array:
+def _groups(table: Table, name: str) -> tuple[Array, tuple[str, ...]]:
+    """Each row's group, and the groups' names."""
     table.require([name], "validation.group")
     found = table.columns([name], {name: "category"})
     values = found.numbers[:, 0] if found.number_names else np.where(found.codes[:, 0] < 0, np.nan, found.codes[:, 0])
     # A row without a group is a group of its own.
-    return np.where(np.isnan(values), np.nanmin(values, initial=0) - 1 - np.arange(len(values)), values)
+    groups = np.where(np.isnan(values), np.nanmin(values, initial=0) - 1 - np.arange(len(values)), values)
+    return groups, found.levels[0] if found.levels else ()
 
 
 def _without_unlabelled(data: Dataset, source: str) -> Dataset:
@@ -110,12 +116,7 @@ def _without_unlabelled(data: Dataset, source: str) -> Dataset:
 
 
 def from_table(
-    table: Table,
-    targets: Sequence[str],
-    classify: bool,
-    *,
-    positive: str | None = None,
-    group: str | None = None,
+    table: Table, targets: Sequence[str], classify: bool, *, positive: str | None = None, group: str | None = None
 ) -> Dataset:
     """Every column but the targets, the group and those dropped is an input."""
     key = f"{table.section}.target"
@@ -137,20 +138,12 @@ def from_table(
         if (labelled := found.codes[found.codes >= 0]).size:
             classes = order_classes(found.levels[0], labelled, found.specs[0].numeric, positive, f"{key}: {targets[0]}")
         y = _class_places(found, classes)
-    groups = _groups(table, group) if group else None
+    groups, group_names = _groups(table, group) if group else (None, ())
     if not names:
         raise UserError(f"{table.source} has no input columns besides the target and those dropped.")
     notes = [*table.notes, *([f"Dropped: {', '.join(table.options.drop)}."] if table.options.drop else [])]
-    data = Dataset(inputs, y, found.specs, table.rows, classes, groups, notes=notes)
-    if classes:
-        data = _with_labels(data, table)
-    if group:
-        data = replace(data, group_names=_group_names(table, group))
-    return _without_unlabelled(data, table.source)
-
-
-def _group_names(table: Table, name: str) -> tuple[str, ...]:
-    return tuple(level for levels in table.columns([name], {name: "category"}).levels for level in levels)
+    data = Dataset(inputs, y, found.specs, table.rows, classes, groups, notes=notes, group_names=group_names)
+    return _without_unlabelled(_with_labels(data, table) if classes else data, table.source)
 
 
 def _with_labels(data: Dataset, table: Table) -> Dataset:

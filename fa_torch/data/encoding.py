@@ -38,12 +38,16 @@ def fit_levels(columns: Columns, rows: Array, min_rows: int = 5, most: int = 100
         common = np.flatnonzero((counts >= min(min_rows, _RARE_SHARE * len(rows))) & (counts > 0))
         if len(common) > most or (len(common) == most and counts[common].sum() < len(rows)):
             common = np.sort(common[np.argsort(-counts[common], kind="stable")[: most - 1]])
-        elif (counts[common] == 1).all() and len(common) > 10:  # Names or IDs, which teach nothing.
+        elif (counts[common] == 1).all() and len(common) > 10:  # Names or IDs, from which nothing generalises.
             common = common[:0]
         found.append(
             Levels(tuple(levels[code - 1] if code else "" for code in common), bool(counts[common].sum() < len(rows)))
         )
     return tuple(found)
+
+
+def encoded_width(columns: Columns, levels: tuple[Levels, ...]) -> int:
+    return int(columns.numbers.shape[1]) + sum(len(own.kept) + own.pooled for own in levels)
 
 
 def gather(numbers: Array, rows: Array) -> Array:
@@ -107,7 +111,6 @@ class Encoder:
         columns: Columns,
         rows: Array,
         levels: tuple[Levels, ...] | None = None,
-        *,
         centred: bool = True,
         scaled: bool = True,
         quantile: bool = False,

@@ -1,16 +1,24 @@
 """Means with 95% intervals."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from fa_torch.arrays import Array
+
+T = TypeVar("T")
 
 
 class Estimate(NamedTuple):
     value: float
     low: float = np.nan
     high: float = np.nan
+
+
+def with_interval(name: str, values: Iterable[T]) -> dict[str, T]:
+    """A value and the ends of its interval, by their names in tables and summaries."""
+    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
 
 
 def margin_of(variance: Array, count: Array) -> Array:

@@ -18,6 +18,7 @@ from fa_torch.study import overview, ranking
 from fa_torch.study.checkpoints import Checkpoints
 from fa_torch.study.curve_writer import CurveWriter
 from fa_torch.study.folder import FORMAT
+from fa_torch.study.intervals import with_interval
 from fa_torch.study.results import StackResult
 from fa_torch.study.scheduler import StackScheduler
 from fa_torch.study.task import StudyResults, Task
@@ -71,7 +72,7 @@ def merge(
 
     metrics: dict[str, float] = {}
     for name, found in scores.settings[order[0]].items():
-        metrics |= dict(zip((name, f"{name}_low", f"{name}_high"), found, strict=True))
+        metrics |= with_interval(name, found)
     metrics = {name: value for name, value in (metrics | conclusion.metrics).items() if value == value}
     trained_on = sorted({stack.device for stack in finished})
     versions = {"fa_torch": __version__, "torch": str(torch.__version__), "numpy": np.__version__}

@@ -9,7 +9,7 @@ from fa_torch.arrays import Array
 from fa_torch.config import text
 from fa_torch.data.tables import write_csv
 from fa_torch.report.elements import TextTable, number
-from fa_torch.study.intervals import Estimate
+from fa_torch.study.intervals import Estimate, with_interval
 from fa_torch.study.results import Scores
 from fa_torch.study.task import Task
 
@@ -51,8 +51,7 @@ def write_tables(task: Task[Any], scores: Scores, order: list[int], further: dic
     swept = _swept_columns(task)
     results: dict[str, Array] = {}
     for name in dict.fromkeys(name for found in scores.settings for name in found):
-        table = np.array([found.get(name, _NONE) for found in scores.settings]).T
-        results |= dict(zip((name, f"{name}_low", f"{name}_high"), table, strict=True))
+        results |= with_interval(name, np.array([found.get(name, _NONE) for found in scores.settings]).T)
     for name, value in further.items():
         results[name] = np.where(np.arange(len(order)) == order[0], value, np.nan)
     results |= {"diverged": diverged_counts(task, scores), "rank": np.argsort(order) + 1}

@@ -35,14 +35,14 @@ def multiply_out(terms: list[Term], weights: Array, centre: Array, gain: Array) 
         found = {term: Decimal(weight) for term, weight in zip(terms, weights.tolist(), strict=True)}
         users = defaultdict(list)
         for term in terms:
-            for place in set(term):
-                users[place].append(term)
-        for place in (place for place in users if place < len(centre)):  # One input at a time.
-            scale, shift = Decimal(gain[place]), -Decimal(centre[place])
-            old = {term: found[term] * scale ** term.count(place) for term in users[place]}
+            for index in set(term):
+                users[index].append(term)
+        for index in (index for index in users if index < len(centre)):  # One input at a time.
+            scale, shift = Decimal(gain[index]), -Decimal(centre[index])
+            old = {term: found[term] * scale ** term.count(index) for term in users[index]}
             found |= old
             for term, value in old.items() if shift else ():
-                power, at = term.count(place), term.index(place)
+                power, at = term.count(index), term.index(index)
                 for dropped in range(1, power + 1):  # The binomial theorem.
                     value = value * shift * (power - dropped + 1) / dropped
                     found[term[:at] + term[at + dropped :]] += value
@@ -50,10 +50,10 @@ def multiply_out(terms: list[Term], weights: Array, centre: Array, gain: Array) 
 
 
 def _terms(predictor: Predictor) -> list[Term]:
-    return [(), *getattr(predictor.module, "terms", [(place,) for place in range(predictor.encoder.width)])]
+    return [(), *getattr(predictor.module, "terms", [(index,) for index in range(predictor.encoder.width)])]
 
 
-def _term_names(predictor: Predictor, inputs: Columns) -> list[str]:
+def term_names(predictor: Predictor, inputs: Columns) -> list[str]:
     """Columns' names are quoted only if two terms would otherwise be spelled alike."""
     encoder = predictor.encoder
     for quote in (False, True):
@@ -71,8 +71,8 @@ def coefficients(predictor: Predictor, inputs: Columns) -> Coefficients:
     weight, *bias = (parameter.detach().numpy() for parameter in predictor.module.parameters())
     weights = np.column_stack([*(bias or [np.zeros(len(weight))]), weight])
     values = np.column_stack([multiply_out(terms, row, encoder.centre, encoder.gain) for row in weights]) + 0.0
-    outputs = list(predictor.class_names[-len(weight) :]) or [spec.name for spec in predictor.targets]
-    return Coefficients(_term_names(predictor, inputs)[first:], values[first:], outputs)
+    outputs = list(predictor.class_names[-len(weight) :]) or [column.name for column in predictor.targets]
+    return Coefficients(term_names(predictor, inputs)[first:], values[first:], outputs)
 
 
 def refined(found: Coefficients, predictor: Predictor, data: Dataset) -> Coefficients:

@@ -1,22 +1,21 @@
-"""One fitted model: what every method's members come to, and the module that they make."""
+"""A fitted model, which is an encoder with a module, and the modules that a config describes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fa_torch.arrays import Array
 from fa_torch.config.supervised import ModelConfig
+from fa_torch.data.encoding import Encoder
 from fa_torch.devices import real_type
 from fa_torch.errors import UserError
 from fa_torch.features.polynomial import Term
 from fa_torch.imports import find
 from fa_torch.models.networks import MLP, Linear, Polynomial
 from fa_torch.models.probing import count_outputs
-from fa_torch.supervised.metrics import tally
-from fa_torch.supervised.problem import Features, Job
+from fa_torch.supervised.prepared import Features, FitSpec
 
 
 class Rescaled(nn.Module):
@@ -61,18 +60,14 @@ def blank_module(model: ModelConfig, n_in: int, n_out: int, terms: Sequence[Term
         return Polynomial(n_in, model.degree, n_out, terms=terms, intercept=model.intercept).double().eval()
 
 
-def linear_module(job: Job, features: Features, weight: Array, bias: Array) -> nn.Module:
-    """weight: (K, T) on the features as they are, and bias: (K,)."""
-    module = blank_module(job.config.model, features.encoder.width, len(bias), features.terms, "float64")
-    for parameter, values in zip(module.parameters(), (weight, bias), strict=False):
+class FittedModel(NamedTuple):
+    encoder: Encoder
+    module: nn.Module  # From the encoder's rows to targets in the data's units, or to logits.
+
+
+def fitted_model(spec: FitSpec, features: Features, parameters: Sequence[Array | Tensor]) -> FittedModel:
+    """A built-in model. parameters: each layer's weight and bias. Without an intercept the bias is ignored."""
+    module = blank_module(spec.config.model, features.encoder.width, spec.data.n_out, features.terms, "float64")
+    for parameter, values in zip(module.parameters(), parameters, strict=False):
         parameter.data.copy_(torch.as_tensor(values))
-    return module
-
-
-def job_tally(jobs: Sequence[Job], outputs: Array, rows: Array) -> Array:
-    """Tally the outputs (M, n, K) that the jobs, which share a problem, gave for these rows."""
-    problem = jobs[0].problem
-    thresholds: list[Any] = [0.5 if job.config.threshold == "auto" else job.config.threshold for job in jobs]
-    return tally(
-        outputs, problem.data.y[rows], None if problem.data.classes else problem.y_centre, np.array(thresholds)
-    )
+    return FittedModel(features.encoder, module)

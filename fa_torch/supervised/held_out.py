@@ -40,8 +40,8 @@ def strata_of(data: Dataset, copies: Array | None, folds: int | str | None) -> S
                 groups = joined
             else:  # Each set of copies stays in one of its groups, drawn so that no group is favoured.
                 order = generator(0, "copies").permutation(len(data))
-                _, drawn, places = np.unique(copies[order], return_index=True, return_inverse=True)
-                omitted[order] |= groups[order] != groups[order][drawn][places]
+                _, drawn, indices = np.unique(copies[order], return_index=True, return_inverse=True)
+                omitted[order] |= groups[order] != groups[order][drawn][indices]
         elif (~is_copy).sum() > _MOST_SETS_LEFT_OUT and folds == "loo":
             omitted |= is_copy
         else:
@@ -59,7 +59,7 @@ class HeldOutFile:
     overlap: str  # How some of its rows break the rule that the splits keep, if they do.
 
     @property
-    def flaw(self) -> str:
+    def scored_overlap(self) -> str:
         """The overlap, if it is in the scored rows."""
         return self.overlap if len(self.scored) == len(self.whole) else ""
 

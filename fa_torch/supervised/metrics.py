@@ -1,9 +1,9 @@
-"""Scores, by way of tallies that add up over folds.
+"""Metrics, computed from sums over rows, so that the folds' sums can be pooled.
 
-A regression tally is the count of rows, then for each target the squared error, Σy and Σy².
-A classification tally is the count, the log loss, then for each class its hits, its predictions and its
-rows, and last the AUC and the average precision, which do not add up.
+One model's sums are a row of floats, which is how checkpoints store them. `as_records` names its parts.
 """
+
+from functools import cache
 
 import numpy as np
 
@@ -17,8 +17,7 @@ def log_probabilities(logits: Array) -> Array:
     """(..., 1) logits of the second class, or (..., C) of each -> (..., classes)."""
     logits = logits.astype(np.float64)
     if logits.shape[-1] == 1:
-        first = np.minimum(-logits, 0) - np.log1p(np.exp(-np.abs(logits)))
-        return np.concatenate([first, np.minimum(logits, 0) - np.log1p(np.exp(-np.abs(logits)))], axis=-1)
+        return np.asarray(np.minimum(logits * [-1, 1], 0) - np.log1p(np.exp(-np.abs(logits))))
     shifted = logits - logits.max(axis=-1, keepdims=True)
     found: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
     return found
@@ -44,20 +43,32 @@ def ranking_scores(scores: Array, positive: Array) -> Array:
     return found
 
 
-def regression_tally(squared_error: Array, y: Array) -> Array:
+@cache
+def _record_type(width: int, classify: bool) -> np.dtype[np.void]:
+    if classify:  # The last two are not sums, and cannot be pooled.
+        per_class = [(name, float, ((width - 4) // 3,)) for name in ("correct", "predicted", "actual")]
+        return np.dtype([("n_rows", float), ("loss", float, (1,)), *per_class, ("auc", float), ("ap", float)])
+    return np.dtype([("n_rows", float), *((name, float, ((width - 1) // 3,)) for name in ("loss", "y", "y_squared"))])
+
+
+def as_records(sums: Array, classify: bool) -> Array:
+    """A view of (..., F) floats as (...) records."""
+    return sums.view(_record_type(sums.shape[-1], classify))[..., 0]
+
+
+def regression_sums(squared_error: Array, y: Array) -> Array:
     """squared_error: (M, K), and y: (n, K), taken about a centre that all folds share."""
-    shared = np.concatenate([y.sum(axis=0), np.square(y).sum(axis=0)])
-    return np.column_stack(
-        [np.full(len(squared_error), len(y)), squared_error, np.tile(shared, (len(squared_error), 1))]
-    )
+    own = as_records(sums := np.empty((len(squared_error), 1 + 3 * y.shape[1])), classify=False)
+    own["n_rows"], own["loss"], own["y"], own["y_squared"] = len(y), squared_error, y.sum(0), np.square(y).sum(0)
+    return sums
 
 
-def class_tally(logits: Array, labels: Array, threshold: Array) -> Array:
+def _class_sums(logits: Array, labels: Array, threshold: Array) -> Array:
     """logits: (M, n, K), labels: (n,) and threshold: (M,)."""
     n_members, n_rows, n_out = logits.shape
     if n_members > 1 and logits.size > _VALUES:
         half = n_members // 2
-        return np.concatenate([class_tally(logits[p], labels, threshold[p]) for p in (slice(half), slice(half, None))])
+        return np.concatenate([_class_sums(logits[p], labels, threshold[p]) for p in (slice(half), slice(half, None))])
     n_classes = max(2, n_out)
     if n_out == 1:
         margin = logits[..., 0].astype(np.float64) * (2 * labels - 1)
@@ -67,58 +78,64 @@ def class_tally(logits: Array, labels: Array, threshold: Array) -> Array:
         logs = log_probabilities(logits)
         loss = -logs[:, np.arange(n_rows), labels].sum(axis=1)
         ranked = np.mean([ranking_scores(logs[..., c], labels == c) for c in np.unique(labels)], axis=0)
+    own = as_records(sums := np.empty((n_members, 4 + 3 * n_classes)), classify=True)
+    own["n_rows"], own["loss"], (own["auc"], own["ap"]) = n_rows, loss[:, None], ranked.T
+    own["actual"] = np.bincount(labels, minlength=n_classes)
     cells = (decided := decide(logits, threshold[:, None])) + n_classes * np.arange(n_members)[:, None]
-    hits, calls = (
-        np.bincount(c, minlength=n_members * n_classes).reshape(n_members, -1)
-        for c in (cells[decided == labels], cells.ravel())
-    )
-    rows = np.tile(np.bincount(labels, minlength=n_classes), (n_members, 1))
-    return np.column_stack([np.full(n_members, n_rows), loss, hits, calls, rows, ranked])
+    for name, counted in (("correct", cells[decided == labels]), ("predicted", cells.ravel())):
+        own[name] = np.bincount(counted, minlength=n_members * n_classes).reshape(n_members, -1)
+    return sums
 
 
-def tally(outputs: Array, y: Array, y_centre: Array | None, threshold: Array) -> Array:
-    """Of M members' outputs (M, n, K) on the same rows. y_centre is None for classification."""
-    with np.errstate(all="ignore"):
-        if y_centre is None:
-            return class_tally(outputs, y[:, 0].astype(np.int64), threshold)
-        return regression_tally(np.array([np.square(own - y).sum(axis=0) for own in outputs]), y - y_centre)
+@np.errstate(all="ignore")
+def metric_sums(outputs: Array, y: Array, y_centre: Array | None, threshold: Array) -> Array:
+    """(M, F), of M members' outputs (M, n, K) on the same rows. y_centre is None for classification."""
+    if y_centre is None:
+        return _class_sums(outputs, y[:, 0].astype(np.int64), threshold)
+    return regression_sums(np.array([np.square(own - y).sum(axis=0) for own in outputs]), y - y_centre)
 
 
-def from_tallies(tallies: Array, y_centre: Array | None) -> dict[str, Array]:
+@np.errstate(all="ignore")
+def metrics_from(sums: Array, y_centre: Array | None) -> dict[str, Array]:
     """Each metric, over the leading axes. Several targets, or more than two classes, are averaged evenly."""
-    count = tallies[..., 0]
-    with np.errstate(all="ignore"):
-        if y_centre is not None:
-            error, total, squares = np.split(tallies[..., 1:], 3, axis=-1)
-            spread = squares - total**2 / count[..., None]
-            cancelled = spread <= 1e-12 * squares  # The subtraction has left only its own rounding.
-            constant = is_constant(np.sqrt(spread / count[..., None]), total / count[..., None], y_centre)
-            unexplained = np.where(cancelled | constant, np.nan, error / spread)
-            mse = error.mean(axis=-1) / count
-            return {"mse": mse, "rmse": np.sqrt(mse), "r2": 1 - unexplained.mean(axis=-1)}
-        hits, calls, rows = np.split(tallies[..., 2:-2], 3, axis=-1)
-        present = (rows > 0).sum(axis=-1)
-        balanced = (hits / rows.clip(min=1)).sum(axis=-1) / present
-        precision = hits / calls.clip(min=1)
-        two = hits.shape[-1] == 2
-        return {
-            "log_loss": tallies[..., 1] / count,
-            "accuracy": hits.sum(axis=-1) / count,
-            "auc": tallies[..., -2],
-            "balanced_accuracy": np.where(present > 1, balanced, np.nan),
-            "precision": np.where(rows[..., 1] + calls[..., 1] > 0, precision[..., 1], np.nan)
-            if two
-            else precision.sum(axis=-1) / present,
-            "recall": hits[..., 1] / rows[..., 1] if two else balanced,
-            "average_precision": tallies[..., -1],
-        }
+    own = as_records(sums, classify=y_centre is None)
+    n_rows, mean_loss = own["n_rows"][..., None], own["loss"].mean(axis=-1) / own["n_rows"]
+    if y_centre is not None:
+        variation = own["y_squared"] - own["y"] ** 2 / n_rows
+        cancelled = variation <= 1e-12 * own["y_squared"]  # The subtraction has left only its own rounding.
+        constant = is_constant(np.sqrt(variation / n_rows), own["y"] / n_rows, y_centre)
+        unexplained = np.where(cancelled | constant, np.nan, own["loss"] / variation)
+        return {"mse": mean_loss, "rmse": np.sqrt(mean_loss), "r2": 1 - unexplained.mean(axis=-1)}
+    correct, predicted, actual = own["correct"], own["predicted"], own["actual"]
+    n_present, precisions = (actual > 0).sum(axis=-1), correct / predicted.clip(min=1)
+    balanced = (correct / actual.clip(min=1)).sum(axis=-1) / n_present
+    precision, recall = precisions.sum(axis=-1) / n_present, balanced
+    if correct.shape[-1] == 2:  # Of the positive class.
+        precision = np.where(actual[..., 1] + predicted[..., 1] > 0, precisions[..., 1], np.nan)
+        recall = correct[..., 1] / actual[..., 1]
+    return {
+        "log_loss": mean_loss,
+        "accuracy": correct.sum(axis=-1) / own["n_rows"],
+        "auc": own["auc"],
+        "balanced_accuracy": np.where(n_present > 1, balanced, np.nan),
+        "precision": precision,
+        "recall": recall,
+        "average_precision": own["ap"],
+    }
+
+
+def row_losses(outputs: Array, y: Array, classify: bool) -> Array:
+    """(n,): the cross-entropy, or the squared error averaged over targets."""
+    if classify:
+        return np.asarray(-log_probabilities(outputs)[np.arange(len(y)), y[:, 0].astype(np.int64)])
+    return np.asarray(np.square(outputs - y).mean(axis=1))
 
 
 def best_threshold(logits: Array, labels: Array) -> float:
     """The probability above which calling a row positive gives the best balanced accuracy. Both are (n,)."""
-    values, places = np.unique(logits.astype(np.float64), return_inverse=True)
+    values, indices = np.unique(logits.astype(np.float64), return_inverse=True)
     if len(values) < 2 or labels.all() or not labels.any():
         return 0.5
-    positives, negatives = (np.cumsum(np.bincount(places, labels == c)) / (labels == c).sum() for c in (1, 0))
+    positives, negatives = (np.cumsum(np.bincount(indices, labels == c)) / (labels == c).sum() for c in (1, 0))
     cut = (negatives - positives)[:-1].argmax()
     return float(1 / (1 + np.exp(-np.clip((values[cut] + values[cut + 1]) / 2, -700, 30))))

@@ -14,15 +14,15 @@ from torch import nn
 from fa_torch.arrays import Array, nest, unnest
 from fa_torch.config.supervised import DataConfig, ModelConfig
 from fa_torch.data.columns import Columns, ColumnSpec
-from fa_torch.data.dataset import Label
+from fa_torch.data.dataset import Label, n_outputs
 from fa_torch.data.encoding import Encoder, batches
 from fa_torch.data.tables import Table, read_for_prediction, write_csv
 from fa_torch.data.unfamiliar import UnfamiliarCells
 from fa_torch.errors import UserError
 from fa_torch.storage.files import read_arrays, read_json, write_arrays, write_text
-from fa_torch.supervised.fitted import blank_module
+from fa_torch.supervised.fitted import FittedModel, blank_module
 from fa_torch.supervised.metrics import decide, log_probabilities
-from fa_torch.supervised.problem import Features, Job
+from fa_torch.supervised.prepared import FitSpec
 from fa_torch.supervised.saved_module import check_module, save_module, saved_config
 
 if TYPE_CHECKING:
@@ -41,8 +41,7 @@ def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
 
 @dataclass(frozen=True)
 class Predictor:
-    module: nn.Module  # From `encode`'s rows to targets in the data's units, or to logits.
-    encoder: Encoder
+    models: list[FittedModel]  # Their outputs are averaged.
     inputs: tuple[ColumnSpec, ...]
     targets: tuple[ColumnSpec, ...]
     class_names: tuple[str, ...]  # In the order of the logits. Of two, the positive one is last.
@@ -53,10 +52,20 @@ class Predictor:
     precision: str
 
     @classmethod
-    def of(cls, job: Job, features: Features, module: nn.Module, threshold: float = 0.5) -> "Predictor":
-        data, config = job.problem.data, job.config
+    def of(cls, spec: FitSpec, model: FittedModel, threshold: float = 0.5) -> "Predictor":
+        data, config = spec.data, spec.config
         described = data.inputs.specs, data.targets, data.spellings or data.classes, data.labels or data.classes
-        return cls(module, features.encoder, *described, threshold, config.data, config.model, config.precision)
+        return cls([model], *described, threshold, config.data, config.model, config.precision)
+
+    @property
+    def module(self) -> nn.Module:
+        """From `encode`'s rows to targets in the data's units, or to logits."""
+        [only] = self.models
+        return only.module
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.models[0].encoder
 
     @property
     def classes(self) -> Array:
@@ -66,13 +75,12 @@ class Predictor:
     @torch.no_grad()
     def outputs(self, columns: Columns) -> Array:
         """(N, K), holding only a chunk of the features at a time."""
-        width = max(self.encoder.width, len(getattr(self.module, "terms", ())), *self.model.hidden)
-        parts = [
-            self.module(torch.from_numpy(self.encoder.transform(columns, rows))).numpy()
-            for rows in batches(np.arange(len(columns)), width)
-        ]
-        n_out = len(self.class_names) if len(self.class_names) > 2 else len(self.targets)
-        return np.concatenate(parts) if parts else np.empty((0, n_out))
+        outputs = np.zeros((len(columns), n_outputs(self.class_names, self.targets)))
+        for encoder, module in self.models:
+            width = max(encoder.width, len(getattr(module, "terms", ())), *self.model.hidden)
+            for rows in batches(np.arange(len(columns)), width):
+                outputs[rows[0] : rows[-1] + 1] += module(torch.from_numpy(encoder.transform(columns, rows))).numpy()
+        return outputs / len(self.models)
 
     def _read(self, rows: "Rows") -> Iterator[tuple[Table, Columns]]:
         """A chunk at a time. At the end, standard error is told of cells unlike those of training."""
@@ -110,14 +118,13 @@ class Predictor:
     def columns(self, outputs: Array) -> dict[str, Array]:
         """Outputs as the columns of a table of predictions."""
         if self.class_names:
-            chances = np.exp(log_probabilities(outputs)).T
+            probabilities = np.exp(log_probabilities(outputs)).T
             labels = np.array(self.class_names, dtype=object)[decide(outputs, self.threshold)]
-            return {"prediction": labels} | {
-                f"probability_{c}": p for c, p in zip(self.class_names, chances, strict=True)
-            }
+            names = ["prediction", *(f"probability_{name}" for name in self.class_names)]
+            return dict(zip(names, [labels, *probabilities], strict=True))
         if len(self.targets) == 1:
             return {"prediction": outputs[:, 0]}
-        return {f"prediction_{spec.name}": values for spec, values in zip(self.targets, outputs.T, strict=True)}
+        return {f"prediction_{column.name}": values for column, values in zip(self.targets, outputs.T, strict=True)}
 
     def write(self, rows: "Rows", out: Path | BinaryIO) -> int:
         """Write the table's own columns and then the predictions as CSV. Returns the number of rows."""
@@ -131,9 +138,9 @@ class Predictor:
             "model": save_module(folder, self.module, self.model, self.encoder.width),
             "precision": self.precision,
             "terms": getattr(self.module, "terms", None),
-            "inputs": [spec.stated() for spec in self.inputs],
+            "inputs": [column.stated() for column in self.inputs],
             "levels": self.encoder.levels,
-            "targets": [spec.stated() for spec in self.targets],
+            "targets": [column.stated() for column in self.targets],
             "classes": self.class_names,
             "labels": self.labels,
             "threshold": self.threshold,
@@ -147,10 +154,9 @@ class Predictor:
         arrays, _ = read_arrays(folder / "weights.safetensors")
         encoder = Encoder.restore(unnest("encoder", arrays), saved["levels"])
         model = saved_config(folder, saved["model"])
-        inputs, targets = (tuple(ColumnSpec(**spec) for spec in saved[name]) for name in ("inputs", "targets"))
+        inputs, targets = (tuple(ColumnSpec(**column) for column in saved[name]) for name in ("inputs", "targets"))
         classes = tuple(saved["classes"])
-        n_out = len(classes) if len(classes) > 2 else len(targets)
-        module = blank_module(model, encoder.width, n_out, saved["terms"], saved["precision"])
+        module = blank_module(model, encoder.width, n_outputs(classes, targets), saved["terms"], saved["precision"])
         weights, tensors = unnest("module", arrays), _tensors(module)
         if {name: values.shape for name, values in weights.items()} != {n: tuple(t.shape) for n, t in tensors.items()}:
             raise UserError(
@@ -159,16 +165,5 @@ class Predictor:
         for name, tensor in tensors.items():
             tensor.data.copy_(torch.from_numpy(weights[name]))
         check_module(folder, module, model)
-        data = DataConfig(**saved["data"])
-        return cls(
-            module,
-            encoder,
-            inputs,
-            targets,
-            classes,
-            tuple(saved["labels"]),
-            saved["threshold"],
-            data,
-            model,
-            saved["precision"],
-        )
+        described = inputs, targets, classes, tuple(saved["labels"]), saved["threshold"], DataConfig(**saved["data"])
+        return cls([FittedModel(encoder, module)], *described, model, saved["precision"])

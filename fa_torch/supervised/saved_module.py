@@ -84,13 +84,13 @@ def save_module(folder: Path, module: nn.Module, model: ModelConfig, width: int)
     section = model.model_dump()
     if model.factory is not None:
         _write_probes(folder / _PROBES, module, width)
-        place, name, function = split_path(model.factory)
+        index, name, function = split_path(model.factory)
         (folder / SOURCES).unlink(missing_ok=True)
-        if place is not None:
-            _write_sources(folder / SOURCES, place, name)
+        if index is not None:
+            _write_sources(folder / SOURCES, index, name)
             run = folder.parent.resolve()  # On Windows no relative path leads to another drive.
-            place = Path(os.path.relpath(place, run) if place.drive == run.drive else ".")
-            section["factory"] = f"{place.as_posix()}/{name}:{function}"
+            index = Path(os.path.relpath(index, run) if index.drive == run.drive else ".")
+            section["factory"] = f"{index.as_posix()}/{name}:{function}"
             Code.stored(folder.parent, section["factory"], model.kwargs).remember()
     return section
 

@@ -26,7 +26,7 @@ import fa_torch
 from fa_torch import api
 from fa_torch.config import text
 from fa_torch.config.study import read_study
-from fa_torch.supervised.problem import read_data
+from fa_torch.supervised.prepared import read_data
 
 os.environ["PYTHONWARNINGS"] = "ignore"
 warnings.simplefilter("ignore")

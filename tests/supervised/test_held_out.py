@@ -12,7 +12,7 @@ from fa_torch.api import make_task
 from fa_torch.config.study import Setting, read_study
 from fa_torch.data.splits import EVERY_ROW, NON_TEST
 from fa_torch.study.runner import prepare
-from fa_torch.supervised.tables import fold_table
+from fa_torch.supervised.methods.fold_tables import fold_table
 
 
 def noise(n_rows, width=6, seed=0):
@@ -42,9 +42,9 @@ def test_copies_cross_no_fold_test_or_patience_split(validation):
     drop = {"id", "few", "many"} - set(validation.values())
     config = {"model": {"name": "mlp"}, "fit": {"patience": 2}, "validation": {"test_fraction": 0.2, **validation}}
     task = task_for(frame, drop, **config)
-    splits = task.jobs[0].problem.splits
-    for job in task.jobs:
-        sides = [set(rows % 60) for rows in (*fold_table(job).rows, splits.test)]
+    splits = task.specs[0].splits
+    for spec in task.specs:
+        sides = [set(rows % 60) for rows in (*fold_table(spec).rows, splits.test)]
         assert all(sides) and sum(map(len, sides)) == len(set().union(*sides))
     assert len(splits.train(EVERY_ROW)) == 180
 
@@ -73,7 +73,7 @@ def test_settings_share_splits_though_only_some_drop_the_id():
     task = make_task(
         read_study({"task": "regression", "data": {"target": "y"}, "sweep": {"data.drop": [[], ["id"]]}}), copied()
     )
-    assert np.array_equal(task.jobs[0].problem.splits.part, task.jobs[-1].problem.splits.part)
+    assert np.array_equal(task.specs[0].splits.part, task.specs[-1].splits.part)
 
 
 @pytest.mark.parametrize("n_rows", [60, 400, 5000])
@@ -85,7 +85,7 @@ def test_rows_of_a_few_categories_are_no_copies(n_rows, seed):
     frame = frame.join(pd.get_dummies(size, dtype=int).add_prefix("s")).assign(
         y=(town + size + rng.integers(2, size=n_rows)) // 4
     )
-    assert task_for(frame).jobs[0].problem.copies is None
+    assert task_for(frame).specs[0].prepared.copies is None
 
 
 def test_a_run_from_before_copies_were_kept_together_goes_on_with_its_splits():
@@ -93,7 +93,7 @@ def test_a_run_from_before_copies_were_kept_together_goes_on_with_its_splits():
     before = task_for(copied(), ["id"], validation={"copies": "split"})
     keys = task.settings[0].values().keys()
     resumed = task.as_started(keys - {"validation.copies", "validation.test_overlap"})
-    assert np.array_equal(resumed.jobs[0].problem.splits.part, before.jobs[0].problem.splits.part)
+    assert np.array_equal(resumed.specs[0].splits.part, before.specs[0].splits.part)
     assert resumed.fingerprint == before.fingerprint != task.fingerprint and task.as_started(keys) is task
 
 
@@ -120,7 +120,7 @@ def test_time_and_group_together_score_new_groups_later(train):
     validation = {"group": "shop", "time": "day", "test_fraction": 0.2}
     run = train(frame=frame, data={"target": "y"}, validation=validation)
     assert "a new shop at a later day" in said(run) and "12 rows have no day" in said(run)
-    splits, x = task_for(frame, validation=validation).jobs[0].problem.splits, frame.drop(columns=["y", "shop"])
+    splits, x = task_for(frame, validation=validation).specs[0].splits, frame.drop(columns=["y", "shop"])
     rows = pd.read_csv(run.path / "out_of_fold.csv")
     for fold in range(5):
         trained, valid = splits.train(fold), splits.valid(fold)
@@ -129,7 +129,7 @@ def test_time_and_group_together_score_new_groups_later(train):
         assert rows.prediction[rows.fold == fold].to_numpy() == pytest.approx(design[valid] @ weights)
     assert frame.day[splits.train(NON_TEST)].notna().all()
     validation["test_fraction"] = 0
-    splits = task_for(frame, validation=validation).jobs[0].problem.splits
+    splits = task_for(frame, validation=validation).specs[0].splits
     errors = np.concatenate([frame.y[splits.valid(f)] - frame.y[splits.train(f)].mean() for f in range(5)])
     baseline = train(frame=frame, data={"target": "y"}, validation=validation).summary["baseline"]
     assert baseline["mse"] == pytest.approx(np.square(errors).mean())

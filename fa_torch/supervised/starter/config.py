@@ -18,10 +18,10 @@ from fa_torch.data.splits import Splits
 from fa_torch.data.tables import Table, read_table
 from fa_torch.errors import UserError
 from fa_torch.supervised.held_out import read_times, strata_of
+from fa_torch.supervised.report.test_scores import RARE
 from fa_torch.supervised.starter.columns import Column, named_as_code, named_as_id
-from fa_torch.supervised.starter.roles import Roles, judge, read_columns
+from fa_torch.supervised.starter.roles import ColumnRoles, assign_roles, read_columns
 from fa_torch.supervised.starter.sweep import grids, level_limits
-from fa_torch.supervised.verdict import RARE
 
 
 def _comment(words: str) -> str:
@@ -62,7 +62,7 @@ def _sizes(data: Dataset) -> tuple[int, float] | None:
     return None
 
 
-def _validation(roles: Roles, table: Table, data: Dataset) -> list[str]:
+def _validation(roles: ColumnRoles, table: Table, data: Dataset) -> list[str]:
     group, time = roles.group, roles.time
     sizes = None if time is None else _sizes(replace(data, times=read_times(table, time, data.rows)))
     if sizes is None:
@@ -103,7 +103,7 @@ def starter(path: Path, targets: list[str], overrides: Sequence[str]) -> str:
         table.options = options = keys.validate(DataConfig, given)
         outputs, columns = read_columns(table, targets)
 
-    roles = judge(table, outputs, columns, task)
+    roles = assign_roles(table, outputs, columns, task)
     if own.get("drop") == []:
         roles.hints += [f"{name} is kept as asked, but would be dropped: {why}." for name, why in roles.dropped.items()]
         roles.codes += [column.name for column in columns if column.must_declare and column.name in roles.dropped]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
+from fa_torch.supervised.starter.anova import anova, one_row_each, standard_scores
 from fa_torch.supervised.starter.columns import Column, named_as_code, named_as_id, named_as_person
-from fa_torch.supervised.starter.likeness import likeness, one_row_each, scores
 
 _FEWEST = 8  # Values of a column, unless it is named for people.
 _MANY = 20  # Fewer values that move the target, such as the varieties in a trial, are an input.
@@ -39,7 +39,7 @@ def _as_entity(column: Column, target: Array, measured: Array, distinct_rows: Ar
     if not is_label and len(distinct_rows) < len(target):  # Among copies, any number would pass for an ID.
         own, target, measured = column.take(distinct_rows), target[distinct_rows], measured[distinct_rows]
     few_rows = own.typical_size <= _FEW_ROWS
-    of_target, of_inputs = likeness(own.codes, target).mean(), likeness(own.codes, measured)
+    of_target, of_inputs = anova(own.codes, target).mean(), anova(own.codes, measured)
     # Rows with one value of a quantity are alike too, but no more so than those with the next value.
     shared = float(of_target.shared if is_label else min(of_target.shared, of_target.rough))
     shared *= float(of_target.shared_z) > _SIGNIFICANT
@@ -59,7 +59,7 @@ def _as_entity(column: Column, target: Array, measured: Array, distinct_rows: Ar
         marked.sum() >= max(fewest_marked, len(marked) / 2) and not is_code_name
     ):
         return Entity(column, "Rows that share it have much the same inputs", strength)
-    # A few values with very many rows each, or codes, that fix the target are giveaways and not units.
+    # A few values with very many rows each, or codes, that fix the target are leaks and not units.
     many_units = column.n_distinct >= _MANY and not is_code_name
     same_target = of_target.shared > 1 - 1e-6 and shared > 0.5
     if same_target and (few_rows or many_units or named_as_id(column.name) or marked.any()):
@@ -84,8 +84,8 @@ def find_entities(columns: Sequence[Column], targets: Sequence[Column], distinct
     """The columns that name a unit whose rows are not independent. The one to group by comes first."""
     numbers = [column for column in columns if column.kind == "number" and not _is_label(column)]
     numbers = [column for column in numbers if column.n_distinct > 2][:_MOST_MEASUREMENTS]
-    target, found = scores(targets), []
-    measured = scores(numbers) if numbers else np.zeros((len(target), 1))
+    target, found = standard_scores(targets), []
+    measured = standard_scores(numbers) if numbers else np.zeros((len(target), 1))
     for column in columns:
         fewest = 3 if _names_people(column) else _FEWEST
         if (
@@ -102,7 +102,7 @@ def find_entities(columns: Sequence[Column], targets: Sequence[Column], distinct
         fine, coarse = found[0].column, entity.column
         if coarse.n_distinct < fine.n_distinct and is_nested(fine, coarse):
             rows = one_row_each(fine.codes)
-            across = likeness(coarse.codes[rows], target[rows]).mean()
+            across = anova(coarse.codes[rows], target[rows]).mean()
             if across.shared_z > _SIGNIFICANT and (_is_label(coarse) or across.rough > 0.5):
                 found.sort(key=lambda other: other is not entity)
     # Numbers that are constant for each unit, such as its age, describe it and name nothing.
@@ -120,7 +120,7 @@ def is_code(column: Column, target: Array, units: Array) -> bool:
     if column.filled.min() < 0 or column.sizes[0] > len(column.filled) / 2:
         return False  # An amount that is mostly nothing is no code.
     rows = one_row_each(column.codes, units)
-    found = likeness(column.codes[rows], target[rows]).mean()
+    found = anova(column.codes[rows], target[rows]).mean()
     may_be_grades = column.n_distinct < 10 or column.filled.max() < 30  # Or counts. They need more evidence.
     rough, trend = (0.8, 0.3) if may_be_grades else (0.6, 0.5)
     return bool(found.rough_z > 4 and found.rough > rough * found.shared and found.trend < trend)

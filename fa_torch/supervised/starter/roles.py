@@ -10,17 +10,17 @@ from fa_torch.data.copies import copies_among
 from fa_torch.data.tables import Table
 from fa_torch.data.tables.faults import FaultyCells
 from fa_torch.errors import UserError
+from fa_torch.supervised.starter.anova import one_row_each, standard_scores
 from fa_torch.supervised.starter.columns import Column, named_as_code, named_as_id, words
 from fa_torch.supervised.starter.entities import find_entities, is_code, is_nested
-from fa_torch.supervised.starter.giveaways import correlation, find_giveaways, restates
-from fa_torch.supervised.starter.likeness import one_row_each, scores
+from fa_torch.supervised.starter.leakage import correlation, find_leaks, restates
 
 _LABEL_WORDS = {"class", "label", "type", "species", "category", "digit", "cluster", "variety", "kind", "group"}
 _QUANTITIES = {"x", "t", "time", "year", "month", "week", "day", "hour", "minute", "second", "step", "age", "dose"}
 
 
 @dataclass
-class Roles:
+class ColumnRoles:
     classify: bool
     dropped: dict[str, str] = field(default_factory=dict)  # Each with the reason.
     codes: list[str] = field(default_factory=list)  # Inputs that must be declared as categories.
@@ -37,7 +37,7 @@ def _holds_classes(target: Column) -> bool:
 
 
 def _reason_to_drop(column: Column, unnamed: bool) -> str | None:
-    """Why a column can teach nothing, whatever the target."""
+    """Why a column is useless as an input, whatever the target."""
     filled, distinct = column.filled, column.n_distinct
     if distinct == 0 or (distinct == 1 and len(filled) == len(column.values)):
         return "empty" if distinct == 0 else "the same in every row"
@@ -88,7 +88,7 @@ def _units(group: Column | None, columns: list[Column]) -> Array:
     return np.arange(len(columns[0].values)) if copies is None else copies
 
 
-def _choose_group(roles: Roles, table: Table, columns: list[Column], targets: list[Column]) -> Column | None:
+def _choose_group(roles: ColumnRoles, table: Table, columns: list[Column], targets: list[Column]) -> Column | None:
     """A column that is dropped may still be the group. One declared as a category is meant as an input."""
     candidates = [column for column in columns if column.name not in table.options.types]
     informative = [column for column in columns if column.name not in roles.dropped]
@@ -105,10 +105,10 @@ def _choose_group(roles: Roles, table: Table, columns: list[Column], targets: li
     return group
 
 
-def _drop_giveaways(roles: Roles, columns: list[Column], targets: list[Column], units: Array) -> None:
+def _drop_leaks(roles: ColumnRoles, columns: list[Column], targets: list[Column], units: Array) -> None:
     if roles.classify:
-        giveaways, honest = find_giveaways(columns, targets[0], units)
-        roles.dropped |= giveaways
+        leaks, honest = find_leaks(columns, targets[0], units)
+        roles.dropped |= leaks
         roles.hints += [f"{name} separates the classes. Drop it if it is not known in advance." for name in honest]
         return
     for column in columns:
@@ -137,12 +137,12 @@ def read_columns(table: Table, targets: list[str]) -> tuple[list[Column], list[C
     return outputs, columns
 
 
-def judge(table: Table, targets: list[Column], columns: list[Column], task: str | None) -> Roles:
+def assign_roles(table: Table, targets: list[Column], columns: list[Column], task: str | None) -> ColumnRoles:
     labelled = ~np.any([np.isnan(target.values) for target in targets], axis=0)
     if labelled.any() and not labelled.all():
         targets, columns = ([column.take(labelled) for column in own] for own in (targets, columns))
     first, single = targets[0], len(targets) == 1
-    roles = Roles(task == "classification" if task else single and _holds_classes(first))
+    roles = ColumnRoles(task == "classification" if task else single and _holds_classes(first))
     if not labelled.any():
         return roles
     if roles.classify:
@@ -162,7 +162,7 @@ def judge(table: Table, targets: list[Column], columns: list[Column], task: str 
     group = _choose_group(roles, table, columns, targets)
     kept = [column for column in columns if column.name not in roles.dropped and column is not group]
     units = _units(group, [*targets, *kept])
-    _drop_giveaways(roles, kept, targets, units)
+    _drop_leaks(roles, kept, targets, units)
     for column in kept:  # Once its gaps are filled with its mean.
         if column.n_distinct == 1 and column.kind != "category":
             roles.dropped.setdefault(column.name, "the same in every row")
@@ -176,7 +176,7 @@ def judge(table: Table, targets: list[Column], columns: list[Column], task: str 
     if time := _time_column(kept, group):
         roles.time = time.name
         units = time.codes if group is None else units
-    target = scores(targets)
+    target = standard_scores(targets)
     for column in columns:
         if column is not group and column.name not in {*roles.dropped, *table.options.types}:
             roles.codes += [column.name] if column.must_declare or is_code(column, target, units) else []

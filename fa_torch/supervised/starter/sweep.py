@@ -7,7 +7,7 @@ import numpy as np
 
 from fa_torch.config.supervised import DataConfig
 from fa_torch.data.dataset import Dataset
-from fa_torch.data.encoding import fit_levels
+from fa_torch.data.encoding import encoded_width, fit_levels
 
 _NETWORK_OPERATIONS = 6e11  # Of one member: a few seconds.
 _ENCODED_VALUES = 2**28  # Rows times encoded columns. A fold holds that many in memory: 1 GiB.
@@ -16,17 +16,13 @@ _WIDEST_EXACT = 2000  # An exact fit costs rows x width², and a logistic one th
 
 
 def _width(data: Dataset, min_rows: int, most: int) -> int:
-    levels = fit_levels(data.inputs, np.arange(len(data)), min_rows, most)
-    return len(data.inputs.number_names) + sum(len(own.names) for own in levels)
+    return encoded_width(data.inputs, fit_levels(data.inputs, np.arange(len(data)), min_rows, most))
 
 
 def level_limits(data: Dataset, options: DataConfig) -> dict[str, int]:
     """The keys of `data` to change so that few levels are pooled, as far as time and memory allow."""
-    min_rows, best, widest = (
-        options.min_category_rows,
-        options.max_categories,
-        min(_WIDEST, _ENCODED_VALUES // len(data)),
-    )
+    min_rows, best = options.min_category_rows, options.max_categories
+    widest = min(_WIDEST, _ENCODED_VALUES // len(data))
     for most in (150, 200, 300, 500, 700, 1000, 1500, 2000, 3000, 5000, _WIDEST):
         if most > best and _width(data, min_rows, best) < _width(data, min_rows, most) <= widest:
             best = most
@@ -66,7 +62,7 @@ def grids(data: Dataset, options: DataConfig) -> tuple[dict[str, Any], list[tupl
     fit = {"lr": 3e-3, "batch_size": batch, "epochs": epochs, "schedule": "cosine"}
     network: dict[str, list[Any]] = {"model": [{"name": "mlp", "hidden": hidden}], "data.transform": both}
     decays = [0.2] if n_rows > 100_000 else [0.1, 0.3] if large else [0.01, 0.3, 1.0, 3.0]
-    if many_levels and large:  # A network soon learns rare levels by heart.
+    if many_levels and large:  # A network soon overfits rare levels.
         network["fit.epochs"], decays = sorted({2, 3, epochs}), decays[-1:]
     found.append(
         ("ReLU networks. quantile gives skewed inputs a normal shape.", network | {"fit.weight_decay": decays})

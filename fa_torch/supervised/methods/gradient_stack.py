@@ -1,4 +1,4 @@
-"""A stack of members that SGD or Adam trains, as the study's runner sees it."""
+"""A stack of members that SGD or Adam trains for a study."""
 
 import time
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from fa_torch.arrays import Array, State
 from fa_torch.config.fit import FitConfig
 from fa_torch.models.description import Network
 from fa_torch.study.results import Curve
-from fa_torch.supervised.fitted import job_tally
-from fa_torch.supervised.problem import Job
-from fa_torch.supervised.tables import FoldTable
+from fa_torch.supervised.methods.base import STORED_AS, sums_on_rows
+from fa_torch.supervised.methods.fold_tables import FoldTable
+from fa_torch.supervised.prepared import FitSpec
 from fa_torch.training import batches
 from fa_torch.training.batches import RowCounts, TableBatches, fewest_rows
 from fa_torch.training.callbacks import LossCurves, WeightPath, callbacks_for
@@ -25,15 +25,14 @@ from fa_torch.training.migration import from_format_1
 class GradientStack:
     def __init__(
         self,
-        jobs: Sequence[Job],
+        specs: Sequence[FitSpec],
         fold_tables: Sequence[FoldTable],
         work: Workload,
         tables: Tables,
         fits: Sequence[FitConfig],
-        keep: bool,
     ) -> None:
-        """fold_tables: each job's. fits: one for each start of each job. keep: the outcome holds the weights."""
-        self._jobs, self._fold_tables, self._keep, config = jobs, fold_tables, keep, jobs[0].config
+        """fold_tables: each spec's. fits: one for each start of each spec."""
+        self._specs, self._fold_tables, config = specs, fold_tables, specs[0].config
         engine = make_engine(work, config.engine)
         self.device, self.engine = work.device, engine.name
         counts = np.array([list(map(len, table.rows)) for table in fold_tables]).repeat(config.fit.restarts, axis=0)
@@ -65,7 +64,7 @@ class GradientStack:
     def curves(self) -> dict[str, Curve]:
         loop, curves = self._loop, self._curves
         count = len(curves.epochs) if loop.finished else curves.points_reached(loop.epoch)
-        if count == 0 or len(loop.engine) > len(self._jobs):  # No point is final until the best start is known.
+        if count == 0 or len(loop.engine) > len(self._specs):  # No point is final until the best start is known.
             return {}
         # One target's squared error is logged in its own units. Several have no common unit.
         units = np.array([[t.y_scale[0] ** 2 if len(t.y_scale) == 1 else 1.0] for t in self._fold_tables])
@@ -77,12 +76,12 @@ class GradientStack:
     def _outputs(self, members: Array, start: int, count: int) -> Array:
         """What some members, who share a table, give for a run of its rows, in the data's units."""
         loop, table = self._loop, self._fold_tables[members[0]]
-        counts = np.zeros(len(self._jobs), dtype=np.int64)
+        counts = np.zeros(len(self._specs), dtype=np.int64)
         counts[members] = count
         rows = loop.batches.row_ranges(np.full(len(counts), start), counts)
         outputs: Array = loop.engine.predict(loop.batches.tables, rows).cpu().numpy()[members]
         with np.errstate(all="ignore"):
-            return outputs if self._jobs[0].problem.data.classes else outputs * table.y_scale + table.y_centre
+            return outputs if self._specs[0].data.classes else outputs * table.y_scale + table.y_centre
 
     @staticmethod
     def _in_data_units(table: FoldTable, path: Array) -> Array:
@@ -93,21 +92,21 @@ class GradientStack:
             return np.column_stack([slope, path[:, 1] * table.y_scale + table.y_centre - slope * encoder.centre])
 
     def outcome(self) -> State:
-        loop, folds = self._loop, np.array([job.fold for job in self._jobs])
+        loop, folds = self._loop, np.array([spec.fold for spec in self._specs])
         width = np.array([loop.batches.tables.x.shape[2]])
         found: State = {"diverged": loop.diverged, "epochs": loop.epochs_trained, "width": width}
         for members in (np.flatnonzero(folds == fold) for fold in np.unique(folds)):
-            jobs, rows = [self._jobs[m] for m in members.tolist()], self._fold_tables[members[0]].rows
+            specs, rows = [self._specs[m] for m in members.tolist()], self._fold_tables[members[0]].rows
             train = np.concatenate([rows.train, rows.held_out])
-            parts = {"train_tally": job_tally(jobs, self._outputs(members, 0, len(train)), train)}
+            parts = {STORED_AS["train_sums"]: sums_on_rows(specs, self._outputs(members, 0, len(train)), train)}
             if len(rows.valid):
                 outputs = self._outputs(members, len(train), len(rows.valid))
                 padding = loop.batches.counts.valid.max() - len(rows.valid)
-                parts["valid_tally"] = job_tally(jobs, outputs, rows.valid)
+                parts[STORED_AS["valid_sums"]] = sums_on_rows(specs, outputs, rows.valid)
                 parts["valid_outputs"] = np.pad(outputs, [(0, 0), (0, padding), (0, 0)])
             for name, values in parts.items():
-                found.setdefault(name, np.zeros((len(self._jobs), *values.shape[1:]), values.dtype))[members] = values
-        if self._keep:
+                found.setdefault(name, np.zeros((len(self._specs), *values.shape[1:]), values.dtype))[members] = values
+        if folds[0] < 0:
             found["weights"] = loop.engine.get_weights().cpu().numpy().copy()
         if self._path:
             found["path"] = np.array(list(map(self._in_data_units, self._fold_tables, self._path.weight_path)))

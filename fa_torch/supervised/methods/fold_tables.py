@@ -9,14 +9,14 @@ import numpy as np
 from fa_torch.arrays import Array
 from fa_torch.compiled.threads import each
 from fa_torch.data.encoding import batches, standardiser
-from fa_torch.supervised.problem import Features, Job
+from fa_torch.supervised.prepared import Features, FitSpec
 
 
 class FoldRows(NamedTuple):
     """In the order in which a fold's table holds them."""
 
     train: Array
-    held_out: Array  # Watched by patience.
+    held_out: Array  # For early stopping.
     valid: Array
 
 
@@ -32,22 +32,22 @@ class FoldTable:
     y_scale: Array
 
 
-def _term_scaling(job: Job, features: Features, train: Array) -> tuple[Array, Array]:
+def _term_scaling(spec: FitSpec, features: Features, train: Array) -> tuple[Array, Array]:
     centre, gain = np.zeros(features.width), np.ones(features.width)
-    if features.terms is not None and job.config.data.standardize:
+    if features.terms is not None and spec.config.data.standardize:
         step = max(8, 2**24 // len(train))  # A block of terms at a time, never the whole matrix.
         for start in range(0, features.width, step):
             block = Features(features.encoder, features.terms[start : start + step])
             values = np.concatenate(
-                [block.of(job.problem.data.inputs, rows) for rows in batches(train, features.encoder.width)]
+                [block.of(spec.data.inputs, rows) for rows in batches(train, features.encoder.width)]
             )
-            centre[start : start + step], gain[start : start + step] = standardiser(values, job.config.model.intercept)
+            centre[start : start + step], gain[start : start + step] = standardiser(values, spec.config.model.intercept)
         centre[features.one_hot], gain[features.one_hot] = 0, 1
     return centre, gain
 
 
-def _target_scaling(job: Job, train: Array) -> tuple[Array, Array]:
-    config, data = job.config, job.problem.data
+def _target_scaling(spec: FitSpec, train: Array) -> tuple[Array, Array]:
+    config, data = spec.config, spec.data
     # Plain SGD on a linear model is the same in any units of the target, so it is left as the textbook has it.
     if data.classes or not config.data.standardize or (config.model.is_linear and config.fit.method == "sgd"):
         return np.zeros(data.n_out), np.ones(data.n_out)
@@ -57,39 +57,39 @@ def _target_scaling(job: Job, train: Array) -> tuple[Array, Array]:
     return centre, np.full_like(scale, scale.max()) if config.model.is_linear else scale
 
 
-def fold_table(job: Job) -> FoldTable:
-    problem, fit = job.problem, job.config.fit
-    train = problem.splits.train(job.fold)
-    fitted, watched = train, train[:0]
+def fold_table(spec: FitSpec) -> FoldTable:
+    prepared, fit = spec.prepared, spec.config.fit
+    train = prepared.splits.train(spec.fold)
+    fitted, held_out = train, train[:0]
     if fit.patience is not None:
-        fitted, watched = problem.strata.divide(
-            train, fit.patience_fraction, problem.seed, "patience", "fit.patience_fraction"
+        fitted, held_out = prepared.strata.divide(
+            train, fit.patience_fraction, prepared.seed, "patience", "fit.patience_fraction"
         )
-    features = problem.features(job.config, job.fold)
-    rows = FoldRows(fitted, watched, problem.splits.valid(job.fold))
-    return FoldTable(features, rows, *_term_scaling(job, features, train), *_target_scaling(job, train))
+    features = prepared.features(spec.config, spec.fold)
+    rows = FoldRows(fitted, held_out, prepared.splits.valid(spec.fold))
+    return FoldTable(features, rows, *_term_scaling(spec, features, train), *_target_scaling(spec, train))
 
 
-def stack_tables(job: Job, tables: Sequence[FoldTable], real: type) -> tuple[Array, Array]:
+def stack_tables(spec: FitSpec, tables: Sequence[FoldTable], real: type) -> tuple[Array, Array]:
     """Inputs (G, N, D) and targets (G, N, K). A fold with fewer categories than others is padded with zeros."""
-    data = job.problem.data
+    data = spec.data
     shape = len(tables), max(sum(map(len, table.rows)) for table in tables)
     x: Array = np.zeros((*shape, max(table.features.width for table in tables)), real)
     y: Array = np.zeros((*shape, data.y.shape[1]), real)
     orders = [np.concatenate(table.rows) for table in tables]
 
     def fill(piece: tuple[int, Array]) -> None:
-        place, span = piece
-        table, rows = tables[place], orders[place][span]
+        index, span = piece
+        table, rows = tables[index], orders[index][span]
         values = table.features.of(data.inputs, rows)
         if table.features.terms is not None:
             values = (values - table.centre) * table.gain
         with np.errstate(over="ignore"):
-            x[place, span[0] : span[-1] + 1, : values.shape[1]] = values
-            y[place, span] = data.y[rows] if data.classes else (data.y[rows] - table.y_centre) / table.y_scale
+            x[index, span[0] : span[-1] + 1, : values.shape[1]] = values
+            y[index, span] = data.y[rows] if data.classes else (data.y[rows] - table.y_centre) / table.y_scale
 
     pieces = [
-        (place, span) for place, order in enumerate(orders) for span in batches(np.arange(len(order)), x.shape[2])
+        (index, span) for index, order in enumerate(orders) for span in batches(np.arange(len(order)), x.shape[2])
     ]
     each(fill, pieces, x.size * 3e-9)
     return x, y

@@ -1,4 +1,4 @@
-"""How alike the rows are that share a value of some column."""
+"""Analysis of variance: how alike the rows are that share a value of some column."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
+from fa_torch.data.encoding import standardiser
 from fa_torch.supervised.starter.columns import Column
 
 _MOST_LEVELS = 10  # Of a category, that are compared.
 
 
-def scores(columns: Sequence[Column]) -> Array:
+def standard_scores(columns: Sequence[Column]) -> Array:
     """(N, K), each with mean 0 and variance 1 or 0: the ranks of numbers, and flags for common levels."""
     found = []
     for column in columns:
@@ -20,12 +21,11 @@ def scores(columns: Sequence[Column]) -> Array:
         else:
             found.append(np.nan_to_num(column.ranks, nan=len(column.filled) / 2))
     values = np.array(found, dtype=np.float64).T
-    values -= values.mean(axis=0)
-    standard: Array = values / values.std(axis=0).clip(min=1e-9)
-    return standard
+    centre, gain = standardiser(values.copy(), centred=True)
+    return np.asarray((values - centre) * gain)
 
 
-class Likeness(NamedTuple):
+class Anova(NamedTuple):
     """A one-way analysis of variance of some scores, over the values of a column. Each field is (K,) or its mean."""
 
     shared: Array  # The share of the variance that rows with one value have in common: the intraclass correlation.
@@ -34,17 +34,17 @@ class Likeness(NamedTuple):
     rough_z: Array
     trend: Array  # The share of the differences between values that their order explains.
 
-    def mean(self) -> "Likeness":
-        return Likeness(*(values.mean() for values in self))
+    def mean(self) -> "Anova":
+        return Anova(*(values.mean() for values in self))
 
 
-def likeness(codes: Array, values: Array) -> Likeness:
+def anova(codes: Array, values: Array) -> Anova:
     """codes: (N,) in the order of the column's values, -1 where missing. values: (N, K)."""
     values, codes = values[codes >= 0], np.unique(codes[codes >= 0], return_inverse=True)[1]
     sizes = np.bincount(codes)
     n_rows, n_levels = len(codes), len(sizes)
     if not 1 < n_levels < n_rows:
-        return Likeness(*np.zeros((5, values.shape[1])))
+        return Anova(*np.zeros((5, values.shape[1])))
     values = values - values.mean(axis=0)
     means = np.column_stack([np.bincount(codes, column) for column in values.T]) / sizes[:, None]
     within = np.square(values - means[codes]).sum(axis=0) / (n_rows - n_levels) + 1e-12
@@ -67,7 +67,7 @@ def likeness(codes: Array, values: Array) -> Likeness:
     pairs_z = products / (values.var(axis=0) + 1e-12) / np.sqrt(2 * sizes @ (sizes - 1))
     ranks = np.cumsum(sizes) - sizes / 2 - n_rows / 2
     trend = np.square((sizes * ranks) @ means) / (sizes @ ranks**2 * between * (n_levels - 1))
-    return Likeness(effect / total, rough / total, np.minimum(z(between, 2), pairs_z), z(steps, 3), trend)
+    return Anova(effect / total, rough / total, np.minimum(z(between, 2), pairs_z), z(steps, 3), trend)
 
 
 def one_row_each(*keys: Array) -> Array:

@@ -5,7 +5,7 @@ import numpy as np
 from fa_torch.data.copies import count_copies
 from fa_torch.data.missing_codes import find_missing_codes
 from fa_torch.data.splits import NON_TEST
-from fa_torch.supervised.problem import Job
+from fa_torch.supervised.prepared import FitSpec
 
 _MOST_NAMES = 60
 
@@ -14,9 +14,9 @@ def _listed(names: list[str], most: int = _MOST_NAMES) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def describe_splits(job: Job) -> list[str]:
+def describe_splits(spec: FitSpec) -> list[str]:
     """Which question the scores answer, and which rows they leave out."""
-    problem, validation, lines = job.problem, job.config.validation, []
+    prepared, validation, lines = spec.prepared, spec.config.validation, []
     group, time = validation.group, validation.time
     if group and time:
         lines.append(
@@ -27,30 +27,34 @@ def describe_splits(job: Job) -> list[str]:
         lines.append(f"These scores are for a new {group}: rows with the same one stay together in every split.")
     elif time:
         lines.append(f"These scores are for a later {time}: every split trains on earlier rows, and scores on later.")
-    omitted = 0 if problem.strata.omitted is None else int(problem.strata.omitted.sum())
-    undated = 0 if problem.data.times is None else int(np.isnan(problem.data.times).sum())
+    omitted = 0 if prepared.strata.omitted is None else int(prepared.strata.omitted.sum())
+    undated = 0 if prepared.data.times is None else int(np.isnan(prepared.data.times).sum())
     if undated:
         lines.append(f"{undated:,} rows have no {time}, so only the final fit uses them.")
-    if problem.copies is not None:
+    if prepared.copies is not None:
         handling = f"Only the final fit uses {omitted - undated:,} of them, so that no" if omitted > undated else "No"
         lines.append(
-            f"{count_copies(problem.copies):,} rows are copies of others, more than chance explains. "
+            f"{count_copies(prepared.copies):,} rows are copies of others, more than chance explains. "
             f"{handling} split has a row on one side and its copy on the other."
         )
-    if (test_file := problem.test_file) and (count := len(test_file.whole) - len(test_file.scored)):
+    if (test_file := prepared.test_file) and (count := len(test_file.whole) - len(test_file.scored)):
         lines.append(
             f"The test leaves out {count:,} of its {len(test_file.whole):,} rows, because {test_file.overlap}."
         )
     return lines
 
 
-def describe_missing_codes(job: Job) -> list[str]:
-    data = job.problem.data
-    if job.config.data.name != "table":
+def describe_missing_codes(spec: FitSpec) -> list[str]:
+    data = spec.data
+    if spec.config.data.name != "table":
         return []
-    inputs = zip((spec for spec in data.inputs.specs if spec.kind != "category"), data.inputs.numbers.T, strict=True)
+    inputs = zip(
+        (column for column in data.inputs.specs if column.kind != "category"), data.inputs.numbers.T, strict=True
+    )
     targets = () if data.classes else zip(data.targets, data.y.T, strict=True)
-    found = find_missing_codes({spec.name: values for spec, values in (*targets, *inputs) if spec.kind == "number"})
+    found = find_missing_codes(
+        {column.name: values for column, values in (*targets, *inputs) if column.kind == "number"}
+    )
     return [
         f"{code} looks like a code for missing in {_listed(names, 5)}, but was taken as a number. "
         f"If it is one, these scores are wrong: add it to data.missing."
@@ -58,12 +62,12 @@ def describe_missing_codes(job: Job) -> list[str]:
     ]
 
 
-def describe_data(job: Job) -> list[str]:
-    problem, config = job.problem, job.config
-    data, inputs = problem.data, problem.data.inputs
-    test_file = problem.test_file and problem.test_file.scored
-    n_test = len(test_file or problem.splits.test)
-    target = ", ".join(spec.name for spec in data.targets)
+def describe_data(spec: FitSpec) -> list[str]:
+    prepared, config = spec.prepared, spec.config
+    data, inputs = prepared.data, prepared.data.inputs
+    test_file = prepared.test_file and prepared.test_file.scored
+    n_test = len(test_file or prepared.splits.test)
+    target = ", ".join(column.name for column in data.targets)
     if data.classes:
         counts = np.bincount(data.y[:, 0].astype(int))
         target += f" ({_listed([f'{name}: {count:,}' for name, count in zip(data.classes, counts, strict=True)], 12)})"
@@ -76,13 +80,13 @@ def describe_data(job: Job) -> list[str]:
     ]
     if config.data.name != "table":
         return notes
-    gaps = dict(zip(inputs.number_names, problem.missing_counts.tolist(), strict=True))
+    gaps = dict(zip(inputs.number_names, prepared.missing_counts.tolist(), strict=True))
     for kind, title in (("number", "Numbers"), ("date", "Dates, as days")):
-        names = [spec.name for spec in inputs.specs if spec.kind == kind]
+        names = [column.name for column in inputs.specs if column.kind == kind]
         shown = [f"{name} ({gaps[name]:,} missing, imputed)" if gaps[name] else name for name in names]
         notes += [f"{title}: {_listed(shown)}."] if names else []
     shown = []
-    kept = problem.levels(config, NON_TEST)
+    kept = prepared.levels(config, NON_TEST)
     for name, codes, seen, own in zip(inputs.category_names, inputs.codes.T, inputs.levels, kept, strict=True):
         facts = {"levels": len(seen), "rare ones pooled": own.pooled * (len(seen) - sum(map(bool, own.kept)))}
         facts["missing, as a level" if "" in own.kept else "missing, pooled"] = int((codes < 0).sum())

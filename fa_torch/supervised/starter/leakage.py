@@ -1,14 +1,14 @@
-"""Find the columns that give the target away, and so are hardly known before it."""
+"""Find target leakage: columns that determine the target, and so are unlikely to be known in advance."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from fa_torch.arrays import Array
+from fa_torch.supervised.starter.anova import anova, one_row_each, standard_scores
 from fa_torch.supervised.starter.columns import Column
-from fa_torch.supervised.starter.likeness import likeness, one_row_each, scores
 
-_SURPRISE = 14.0  # In nats: a column counts if chance would do as well about once in a million tables.
+_SURPRISAL = 14.0  # In nats: a column counts if chance would do as well about once in a million tables.
 _SMALL_TABLE = 300
 _BY_RANGE = "its values separate the classes without error"
 
@@ -46,7 +46,7 @@ def restates(column: Column, target: Column, n_inputs: int) -> bool:
     return n_inputs > 2 and correlation(column.take(both).ranks, target.take(both).ranks) > 1 - 1e-9
 
 
-def _surprise(labels: Array, free: int) -> float:
+def _surprisal(labels: Array, free: int) -> float:
     """Minus the log of the chance that these labels fall in a given order, when `free` of them may be anything."""
     shares = np.unique(labels, return_counts=True)[1] / len(labels)
     return float(-(len(labels) - free) * shares @ np.log(shares))
@@ -58,7 +58,7 @@ def _separates(column: Column, labels: Array, units: Array) -> str | None:
     n_classes = len(np.unique(labels))
 
     def beyond_chance(sides: Array, free: int, rows: Array | slice = slice(None)) -> bool:
-        return _surprise(sides[rows][one_row_each(units[rows], sides[rows])], free) > _SURPRISE
+        return _surprisal(sides[rows][one_row_each(units[rows], sides[rows])], free) > _SURPRISAL
 
     def divides_classes(flags: Array) -> bool:
         return _determines(labels, flags) and beyond_chance(flags.astype(np.int64), 1)
@@ -94,7 +94,7 @@ def _has_gap(column: Column, labels: Array) -> bool:
     return bool(steps[crosses].min() > 8 * steps[~crosses].sum() / max(1, np.count_nonzero(steps[~crosses])))
 
 
-def find_giveaways(columns: Sequence[Column], target: Column, units: Array) -> tuple[dict[str, str], list[str]]:
+def find_leaks(columns: Sequence[Column], target: Column, units: Array) -> tuple[dict[str, str], list[str]]:
     """The columns that give the class away, each with how, and those that separate the classes but seem honest.
 
     Ranges of a measurement may be honest: where all of several inputs separate the classes, and in a small table
@@ -105,7 +105,7 @@ def find_giveaways(columns: Sequence[Column], target: Column, units: Array) -> t
     honest = by_range if len(by_range) == len(columns) > 1 else []
     if by_range and not honest and len(target.values) < _SMALL_TABLE:
         others = [column for column in columns if column.kind == "number" and column.name not in found]
-        easy = bool(others) and likeness(target.codes, scores(others)).shared.max() > 0.5
+        easy = bool(others) and anova(target.codes, standard_scores(others)).shared.max() > 0.5
         honest = [column for column in by_range if easy or not _has_gap(column, target.codes)]
     names = [column.name for column in honest]
     return {name: how for name, how in found.items() if name not in names}, names

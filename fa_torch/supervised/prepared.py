@@ -1,5 +1,6 @@
 """A data set with its splits, and the features that a setting makes of one fold's rows."""
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +14,7 @@ from fa_torch.data import builtin, dataset
 from fa_torch.data.columns import Columns
 from fa_torch.data.copies import find_copies
 from fa_torch.data.dataset import Dataset
-from fa_torch.data.encoding import Encoder, Levels, batches, fit_levels, gather, input_names
+from fa_torch.data.encoding import Encoder, Levels, batches, encoded_width, fit_levels, gather, input_names
 from fa_torch.data.splits import NON_TEST, Splits
 from fa_torch.data.tables import read_table
 from fa_torch.errors import UserError, suggest
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # The keys of `data` that act on rows already read. The others decide which rows and columns there are.
-ENCODING_KEYS = {"standardize", "transform", "min_category_rows", "max_categories"}
+ENCODING_KEYS = ("standardize", "transform", "min_category_rows", "max_categories")
 
 
 def _without(data: Dataset, drop: list[str]) -> Dataset:
@@ -33,10 +34,10 @@ def _without(data: Dataset, drop: list[str]) -> Dataset:
     for name in drop:
         if name not in names:
             raise UserError(f"data.drop: there is no input {name}. {suggest(name, names)}")
-    kept = [place for place, name in enumerate(names) if name not in drop]
+    kept = [index for index, name in enumerate(names) if name not in drop]
     if not kept:
         raise UserError("data.drop leaves no inputs. Keep at least one.")
-    specs = tuple(data.inputs.specs[place] for place in kept)
+    specs = tuple(data.inputs.specs[index] for index in kept)
     return replace(data, inputs=replace(data.inputs, specs=specs, numbers=data.inputs.numbers[:, kept]))
 
 
@@ -85,7 +86,9 @@ class Features:
         return encoded if self.terms is None else expand(torch.from_numpy(encoded), self._table).numpy()
 
 
-class Problem:
+class PreparedData:
+    """A data set with its splits. It caches the encoders that are fitted to each fold."""
+
     def __init__(
         self, data: Dataset, config: SupervisedConfig, several_settings: bool, copies: Array | None = None
     ) -> None:
@@ -100,8 +103,8 @@ class Problem:
             fraction = 0.2 if several_settings and len(data) >= 100 and validation.test is None else 0.0
         self.splits = Splits.make(self.strata, validation.folds, fraction, config.seed)
         self.test_file = None if validation.test is None else read_test_file(data, config)
-        # Sums of squares are taken about this, so that a target far from zero loses no digits.
-        self.y_centre = np.median(data.y[self.splits.train(NON_TEST)[:1001]], axis=0)
+        # A regression's sums of squares are taken about this, so that a target far from zero loses no digits.
+        self.y_centre = None if data.classes else np.median(data.y[self.splits.train(NON_TEST)[:1001]], axis=0)
         self._levels: dict[tuple[int, int, int], tuple[Levels, ...]] = {}
         self._terms: dict[object, list[Term] | None] = {}
         self._encoders: dict[object, Encoder] = {}
@@ -111,6 +114,12 @@ class Problem:
         """The rows that lack a number."""
         with np.errstate(all="ignore"):
             return np.flatnonzero(np.isnan(self.data.inputs.numbers.sum(axis=1)))
+
+    @cached_property
+    def x_centre(self) -> Array:
+        """A typical value of each numeric input, from a sample of the non-test rows."""
+        sample = gather(self.data.inputs.numbers, self.splits.train(NON_TEST)[:: max(1, len(self.data) // 31)])
+        return np.asarray(np.nan_to_num(np.sort(sample, axis=0)[(len(sample) - 1) // 2]))
 
     @property
     def missing_counts(self) -> Array:
@@ -142,18 +151,12 @@ class Problem:
         key = levels, model.degree, model.cross, str(model.terms)
         if key not in self._terms:
             names = input_names(self.data.inputs, levels)
-            if model.terms is not None:
-                self._terms[key] = parse_terms(model.terms, names)
+            runs = [len(own.names) for own in levels]
+            if model.terms is None:
+                self._terms[key] = all_terms(len(names), model.degree, model.cross, runs=runs)
             else:
-                self._terms[key] = all_terms(
-                    len(names), model.degree, model.cross, runs=[len(own.names) for own in levels]
-                )
+                self._terms[key] = parse_terms(model.terms, names)
         return self._terms[key]
-
-    def width(self, config: SupervisedConfig, fold: int) -> int:
-        if (terms := self.terms(config, fold)) is not None:
-            return len(terms)
-        return int(self.data.inputs.numbers.shape[1]) + sum(len(own.names) for own in self.levels(config, fold))
 
     def features(self, config: SupervisedConfig, fold: int, centred: bool = False) -> Features:
         """As fitted on the fold's training rows. centred: shift the inputs even if they are not standardised."""
@@ -164,22 +167,44 @@ class Problem:
         levels, quantile = self.levels(config, fold), data.transform == "quantile"
         key = fold, levels, centred, data.standardize, quantile
         if key not in self._encoders:
-            fitted = Encoder.fit(
-                self.data.inputs,
-                self.splits.train(fold),
-                levels,
-                centred=centred,
-                scaled=data.standardize,
-                quantile=quantile,
-            )
-            self._encoders[key] = fitted
+            rows, scaled = self.splits.train(fold), data.standardize
+            self._encoders[key] = Encoder.fit(self.data.inputs, rows, levels, centred, scaled, quantile)
         return Features(self._encoders[key], terms)
 
 
-class Job(NamedTuple):
+class FitSpec(NamedTuple):
     """One model to fit."""
 
-    problem: Problem
+    prepared: PreparedData
     config: SupervisedConfig
     seed: int
     fold: int  # From 0, or NON_TEST or EVERY_ROW.
+
+    @property
+    def data(self) -> Dataset:
+        return self.prepared.data
+
+    @property
+    def splits(self) -> Splits:
+        return self.prepared.splits
+
+    @property
+    def width(self) -> int:
+        """Of its features."""
+        if (terms := self.prepared.terms(self.config, self.fold)) is not None:
+            return len(terms)
+        return encoded_width(self.data.inputs, self.prepared.levels(self.config, self.fold))
+
+    @property
+    def features(self) -> Features:
+        return self.prepared.features(self.config, self.fold)
+
+    @property
+    def encoding_key(self) -> Hashable:
+        """Equal for models whose rows are read and encoded alike."""
+        return id(self.prepared), *(getattr(self.config.data, name) for name in ENCODING_KEYS)
+
+
+def one_per_setting(specs: Iterable[FitSpec]) -> list[FitSpec]:
+    """Each fitted to the non-test rows."""
+    return [spec._replace(fold=NON_TEST) for spec in {id(spec.config): spec for spec in specs}.values()]

@@ -23,11 +23,11 @@ from fa_torch.data.splits import NON_TEST
 from fa_torch.data.tables import read_for_prediction, read_table
 from fa_torch.data.unfamiliar import UnfamiliarCells
 from fa_torch.errors import UserError
-from fa_torch.solvers.fits import FAILURES
 from fa_torch.supervised.coefficients import coefficients
+from fa_torch.supervised.methods.base import fit_results
 from fa_torch.supervised.metrics import decide, log_probabilities
 from fa_torch.supervised.predictor import Predictor
-from fa_torch.supervised.problem import Job, Problem
+from fa_torch.supervised.prepared import FitSpec, PreparedData
 from fa_torch.supervised.task import method_for
 from fa_torch.supervised.units import check_units
 
@@ -54,7 +54,7 @@ def _has_text(x: Any) -> bool:
 
 
 def _as_frame(x: Any, names: Sequence[str]) -> pd.DataFrame:
-    """Columns count by their place, as everywhere in scikit-learn."""
+    """Columns count by their index, as everywhere in scikit-learn."""
     if not isinstance(x, pd.DataFrame):
         if np.ndim(x) != 2:
             raise UserError("X needs two axes: one for rows and one for columns.")
@@ -108,15 +108,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         seed = seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31)
         implied = "mlp" if self.hidden is not None else "polynomial" if self.degree is not None else "linear"
         given = {f"{section}.{name}": getattr(self, name) for section, names in _SECTIONS.items() for name in names}
-        given |= {
-            "task": task,
-            "model.name": self.model or implied,
-            "device": self.device,
-            "seed": seed,
-            "data.target": "y",
-        }
+        given |= {"task": task, "model.name": self.model or implied, "device": self.device, "seed": seed}
         given = plain({name: value for name, value in given.items() if value is not None})
-        given |= {"validation.folds": None, "data.transform": "quantile" if self.quantile else "none"}
+        given |= {"data.target": "y", "validation.folds": None}
+        given |= {"data.transform": "quantile" if self.quantile else "none"}
         config, _ = keys.settle(SupervisedConfig, given, SupervisedConfig.defaults, SupervisedConfig.unused)
         config.check()
         if "auto" in (self.l1, self.l2):
@@ -137,24 +132,25 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return number_columns(x, self._names()), y
 
     def _names(self) -> list[str]:
-        return list(getattr(self, "feature_names_in_", [f"x{place}" for place in range(self.n_features_in_)]))
+        return list(getattr(self, "feature_names_in_", [f"x{index}" for index in range(self.n_features_in_)]))
 
     def _fit(self, task: str, inputs: Columns, y: Array, classes: tuple[str, ...] = ()) -> Self:
         config = self._config(task)
         data = replace(from_arrays(np.empty((len(y), 0)), y, [], "y", classes), inputs=inputs)
-        job = Job(Problem(data, config, False), config, config.seed, NON_TEST)
-        check_units(job.problem, config)
-        method = method_for([job])
-        method.check(job)
-        stack = method.refit([job])
+        spec = FitSpec(PreparedData(data, config, False), config, config.seed, NON_TEST)
+        check_units(spec.prepared, config)
+        method = method_for([spec])
+        method.check(spec)
+        stack = method.refit([spec])
         while stack.progress < 1:
             stack.advance()
-        outcome = stack.outcome()
-        if status := int(outcome["diverged"][0]):
+        [result] = fit_results(stack.outcome(), bool(classes))
+        if result.status:
+            exact = config.fit.method == "exact"
             raise UserError(
-                FAILURES[status].replace("fit.", "") if config.fit.method == "exact" else "Training diverged. Lower lr."
+                method.remedy(result.status).replace("fit.", "") if exact else "Training diverged. Lower lr."
             )
-        self.predictor_ = Predictor.of(job, *method.model(job, outcome, 0))
+        self.predictor_ = Predictor.of(spec, method.model(spec, result))
         self.module_ = self.predictor_.module
         for name in ("coef_", "intercept_", "terms_"):
             self.__dict__.pop(name, None)
@@ -167,9 +163,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _outputs(self, x: Any) -> Array:
         check_is_fitted(self)
         model = self.predictor_
-        if _has_text(x) or any(spec.kind != "number" or spec.empty for spec in model.inputs):
+        if _has_text(x) or any(column.kind != "number" or column.empty for column in model.inputs):
             validate_data(self, x, reset=False, skip_check_array=True)
-            frame = _as_frame(x, [spec.name for spec in model.inputs])
+            frame = _as_frame(x, [column.name for column in model.inputs])
             columns = read_for_prediction(frame, model.inputs).read_as(model.inputs)
         else:
             x = validate_data(self, x, reset=False, dtype=np.float64, ensure_all_finite="allow-nan")
@@ -199,10 +195,10 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any) -> Self:
         inputs, y = self._read(X, y)
         check_classification_targets(y)
-        self.classes_, places = np.unique(y, return_inverse=True)
+        self.classes_, indices = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise UserError("y has only one class, so there is nothing to tell apart.")
-        return self._fit("classification", inputs, places, tuple(map(str, self.classes_)))
+        return self._fit("classification", inputs, indices, tuple(map(str, self.classes_)))
 
     def decision_function(self, X: Any) -> Array:
         logits = self._outputs(X)

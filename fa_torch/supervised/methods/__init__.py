@@ -1,0 +1,1 @@
+"""The two ways to fit members: exact solvers, and gradient descent."""

@@ -1,0 +1,1 @@
+"""What a supervised study reports: its notes, scores, tables and plots."""
