@@ -120,6 +120,6 @@ def predict(run: Place, table: Place, out: Path | BinaryIO, *, trust: bool = Fal
 
 def starter_config(table: Place, targets: Sequence[str], overrides: Sequence[str] = ()) -> str:
     """A short commented config that suits the table."""
-    from fa_torch.supervised.starter import starter
+    from fa_torch.supervised.starter.config import starter
 
     return starter(Path(table), list(targets), overrides)

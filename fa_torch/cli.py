@@ -42,11 +42,11 @@ def train(
 ) -> None:
     """Train a study, or resume it."""
     from fa_torch import api
-    from fa_torch.console import Terminal, show
+    from fa_torch.console import TerminalProgress, show
     from fa_torch.report.elements import read_page
 
     try:
-        with closing(Terminal(_beside_python("tensorboard"))) as terminal:
+        with closing(TerminalProgress(_beside_python("tensorboard"))) as terminal:
             run = api.train(config, out, overrides=overrides or (), listener=terminal, trust=trust)
     except Interrupted as stop:
         print(stop, file=sys.stderr)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -22,7 +22,7 @@ def _console(stderr: bool = False) -> Console:
     return console
 
 
-class Terminal(ProgressListener):
+class TerminalProgress(ProgressListener):
     """Prints notes, and draws a progress bar."""
 
     def __init__(self, tensorboard: str) -> None:
@@ -30,7 +30,7 @@ class Terminal(ProgressListener):
         columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TimeRemainingColumn()
         self._bar = Progress("{task.description}", *columns, console=_console(stderr=True), refresh_per_second=4)
         self._done: dict[str, float] = {}
-        self._stages: dict[str, int] = {}
+        self._stages: dict[str, TaskID] = {}
         self._stage = ""
 
     def opened(self, folder: Path) -> None:
@@ -43,13 +43,12 @@ class Terminal(ProgressListener):
         self._bar.start()
         self._done, self._stage = {}, stage
         if stage not in self._stages:
-            self._stages[stage] = len(self._stages)
-            self._bar.add_task(stage)
-        self._bar.update(self._bar.task_ids[self._stages[stage]], total=total)
+            self._stages[stage] = self._bar.add_task(stage)
+        self._bar.update(self._stages[stage], total=total)
 
     def advance(self, part: str, done: float) -> None:
         self._done[part] = done
-        self._bar.update(self._bar.task_ids[self._stages[self._stage]], completed=sum(self._done.values()))
+        self._bar.update(self._stages[self._stage], completed=sum(self._done.values()))
 
     def close(self) -> None:
         if self._stages:

@@ -35,6 +35,12 @@ def _bits(values: Array) -> Array:
     return np.where(np.isnan(values), np.nan, values + 0.0).view(np.uint64)
 
 
+def first_rows(values: Array) -> Array:
+    """For each row, the first one with the same value."""
+    _, firsts, places = np.unique(values, return_index=True, return_inverse=True)
+    return firsts[places]
+
+
 def _first_equal(columns: list[Array]) -> Array | None:
     """For each row, the first row that equals it. None if all differ, which a few columns mostly show."""
     n_rows = len(columns[0])
@@ -50,9 +56,8 @@ def _first_equal(columns: list[Array]) -> Array | None:
             if len(repeated) < len(rows) / 4:
                 kept = np.isin(hashes, repeated)
                 rows, hashes = rows[kept], hashes[kept]
-    _, firsts, places = np.unique(hashes, return_index=True, return_inverse=True)
     first = np.arange(n_rows)
-    first[rows] = rows[firsts][places]
+    first[rows] = rows[first_rows(hashes)]
     return first
 
 
@@ -125,10 +130,6 @@ def connect(first: Array, second: Array) -> Array:
     """The finest grouping that keeps the groups of both whole, as each row's first row in its group."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
-
-    def first_rows(groups: Array) -> Array:
-        _, firsts, places = np.unique(groups, return_index=True, return_inverse=True)
-        return firsts[places]
 
     n_rows = len(first)
     links = np.tile(np.arange(n_rows), 2), np.concatenate([first_rows(first), first_rows(second)])

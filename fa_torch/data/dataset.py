@@ -47,9 +47,8 @@ class Dataset:
 
     def take(self, rows: Array) -> "Dataset":
         groups, times = (None if values is None else values[rows] for values in (self.groups, self.times))
-        return replace(
-            self, inputs=self.inputs.take(rows), y=self.y[rows], rows=self.rows[rows], groups=groups, times=times
-        )
+        inputs = self.inputs.take(rows)
+        return replace(self, inputs=inputs, y=self.y[rows], rows=self.rows[rows], groups=groups, times=times)
 
     def fingerprint(self) -> str:
         """A hash of all that training reads."""

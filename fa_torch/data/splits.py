@@ -20,10 +20,10 @@ class Strata:
     times: Array | None = None  # Later parts hold later rows, and rows of one time stay together.
     omitted: Array | None = None  # Flags the rows that no split may train or score on, such as those without a time.
 
-    def _line_up(self, rows: Array, rng: np.random.Generator, large_first: bool) -> tuple[Array, Array, Array]:
-        """Put the units (rows, groups or times) in line, class by class.
+    def _order_units(self, rows: Array, rng: np.random.Generator, large_first: bool) -> tuple[Array, Array, Array]:
+        """Order the units (rows, groups or times) class by class.
 
-        Returns each row's place in line, and the size and class of the unit in each place.
+        Returns each row's unit's position, and the size and class of the unit in each position.
         """
         together = self.groups if self.times is None else self.times
         if together is None:
@@ -50,7 +50,7 @@ class Strata:
 
     def hold_out(self, rows: Array, fraction: float, seed: int, purpose: str, key: str) -> Array:
         """A flag for each of the rows: true for about that fraction, the latest if rows have times."""
-        places, sizes, kinds = self._line_up(rows, generator(seed, purpose), large_first=False)
+        places, sizes, kinds = self._order_units(rows, generator(seed, purpose), large_first=False)
         if len(sizes) < 2:
             raise UserError(f"{key}: {fraction} needs at least 2 {self._units()} to divide, and there is {len(sizes)}.")
         totals = np.bincount(kinds, sizes)
@@ -96,11 +96,11 @@ class Strata:
         of_held_group = self.scored_periods(rows, held.astype(np.int64), seed, key) == 1
         return rows[~held & ~of_held_group], rows[held & of_held_group]
 
-    def deal(self, rows: Array, n_parts: int | None, seed: int, key: str = "validation.folds") -> Array:
+    def assign_parts(self, rows: Array, n_parts: int | None, seed: int, key: str = "validation.folds") -> Array:
         """Each row's part, from 0. None gives each row, or each group, a part of its own."""
         if n_parts is None and self.groups is None:
             return np.arange(len(rows))
-        places, sizes, _ = self._line_up(rows, generator(seed, "folds"), large_first=True)
+        places, sizes, _ = self._order_units(rows, generator(seed, "folds"), large_first=True)
         n_parts = n_parts or max(2, len(sizes))
         if len(sizes) < n_parts:
             raise UserError(
@@ -117,12 +117,11 @@ class Strata:
             parts = index % n_parts
         else:
             parts = _balance(sizes, n_parts)
-        dealt: Array = parts[places]
-        return dealt
+        return np.asarray(parts[places])
 
 
 def _balance(sizes: Array, n_parts: int) -> Array:
-    """Each group's part. Groups are dealt in rounds, the largest of a round to the part with the fewest rows."""
+    """Each group's part. Groups are assigned in rounds, the largest of a round to the part with the fewest rows."""
     parts, filled, start = np.empty(len(sizes), dtype=np.int64), np.zeros(n_parts), 0
     run_ends = np.append(np.flatnonzero(np.diff(sizes)) + 1, len(sizes))
     while start < len(sizes):
@@ -167,7 +166,7 @@ class Splits:
         elif len(rows) < 2:
             raise UserError(f"validation.folds: {folds} needs at least 2 rows, and there is {len(rows)}.")
         else:
-            period = strata.deal(rows, None if isinstance(folds, str) else folds + ordered, seed)
+            period = strata.assign_parts(rows, None if isinstance(folds, str) else folds + ordered, seed)
             scored_in = strata.scored_periods(rows, period, seed, "validation.folds")
         count, elsewhere = int(period.max()) + 1, period != scored_in
         pairs, places = np.unique(period[elsewhere] * count + scored_in[elsewhere], return_inverse=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-import tempfile
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
@@ -10,6 +10,7 @@ from urllib.request import urlopen
 from platformdirs import user_cache_path
 
 from fa_torch.errors import UserError
+from fa_torch.storage.files import write_text
 
 URL = "https://archive.ics.uci.edu/ml/machine-learning-databases/breast-cancer-wisconsin/wpbc.data"
 SHA256 = "2c5c3e139f1ce4c25c62cd12ac14c0f844fb2b7b5905096eca1c5ff2b46b685c"  # Of its lines joined by \n.
@@ -41,11 +42,6 @@ def fetch() -> str:
         raise UserError(f"wpbc could not be downloaded ({error}). {advice}") from None
     if not _is_right(content):
         raise UserError(f"the downloaded wpbc.data has the wrong checksum. {advice}")
-    try:
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=cached.parent, delete=False) as draft:
-            draft.write(content)
-        os.replace(draft.name, cached)
-    except OSError:
-        pass  # Without a writable cache, it is downloaded each time.
+    with suppress(OSError):  # Without a writable cache, it is downloaded each time.
+        write_text(cached, content.decode())
     return content.decode()

@@ -24,7 +24,7 @@ _STYLE: Any = {
     "font.size": 9,
     "legend.fontsize": 7.5,
 }
-_LOOKS: dict[str, dict[str, Any]] = {
+_LINE_STYLES: dict[str, dict[str, Any]] = {
     "line": {},
     "dashed": {"linestyle": "--"},
     "marked": {"marker": "o", "markersize": 3},
@@ -55,15 +55,13 @@ def _surface(axes: Axes, surface: Surface) -> None:
 
 
 def _series(axes: Axes, series: Series, log_y: bool) -> Any:
-    look = _LOOKS[series.style]
+    look = _LINE_STYLES[series.style]
     if series.style == "points":
         look = look | ({"markersize": 5} if len(series.x) < 100 else {"markersize": 3, "alpha": 0.45})
     [line] = axes.plot(_drawable(series.x), _drawable(series.y), **look)
     if series.low is not None and series.high is not None:
         low = np.maximum(series.low, np.array(series.y) / 3) if log_y else series.low
-        axes.fill_between(
-            series.x, _drawable(low), _drawable(series.high), color=line.get_color(), alpha=0.15, linewidth=0
-        )
+        axes.fill_between(series.x, _drawable(low), _drawable(series.high), color=line.get_color(), alpha=0.15, lw=0)
     return line
 
 
@@ -86,15 +84,12 @@ def _plot(axes: Axes, plot: Plot) -> None:
     labelled = [(line, label) for line, label in lines if label not in ("", "default")]
     if labelled:
         longest = max(len(label) for _, label in labelled)
-        below: dict[str, Any] = {
-            "loc": "upper center",
-            "bbox_to_anchor": (0.5, -0.17),
-            "ncols": max(1, 84 // (longest + 6)),
-        }
+        n_columns = max(1, 84 // (longest + 6))
+        below: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17), "ncols": n_columns}
         crowded = len(labelled) > 5 or longest > 35
         axes.legend(*zip(*labelled, strict=True), framealpha=0.7, edgecolor="none", **(below if crowded else {}))
         if crowded:
-            axes.figure.figure.set_figheight(4 + 0.16 * -(-len(labelled) // below["ncols"]))
+            axes.figure.figure.set_figheight(4 + 0.16 * -(-len(labelled) // n_columns))
 
 
 def draw(element: Plot | Bars) -> bytes:

@@ -13,7 +13,7 @@ from fa_torch.compiled.threads import each, n_threads
 
 R = TypeVar("R")
 _LARGE_PRODUCT = 2e8
-_WAVE_VALUES = 2**24  # Results of about this size may be held at once.
+_HELD_VALUES = 2**24  # Results of about this size may be held at once.
 
 
 def chunk_rows(width: int, device: torch.device) -> int:
@@ -26,9 +26,9 @@ def is_small(n_rows: int, width: int, n_out: int) -> bool:
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b. On a CPU NumPy's BLAS is the faster: it notices a'a, and MKL holds back on AMD processors.
+    """a @ b. On a CPU NumPy's BLAS is the faster: it notices a'a, and MKL is slow on AMD processors.
 
-    But its threads and torch's spin against each other, so they are woken only for a large product.
+    But its threads and torch's spin against each other, so they are used only for a large product.
     """
     if a.device.type == "cpu" and (n_threads() == 1 or a.numel() * b.shape[1] > _LARGE_PRODUCT):
         return torch.from_numpy(a.numpy() @ b.numpy())
@@ -36,7 +36,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Rising eigenvalues and their vectors, from the same library as `product`, whose threads are awake."""
+    """Rising eigenvalues and their vectors, from the same library as `product`, whose threads are running already."""
     on_cpu = matrix.device.type == "cpu"
     values, vectors = map(torch.from_numpy, np.linalg.eigh(matrix.numpy())) if on_cpu else torch.linalg.eigh(matrix)
     return values, vectors
@@ -66,9 +66,9 @@ class Chunks:
         if self.device.type != "cpu" or len(self.pieces) == 1:
             yield from (work(self.make(rows), rows) for rows in self.pieces)
             return
-        wave = max(2 * n_threads(), min(256, _WAVE_VALUES // self.width**2))
-        for at in range(0, len(self.pieces), wave):
-            yield from each(lambda rows: work(self.make(rows), rows), self.pieces[at : at + wave])
+        count = max(2 * n_threads(), min(256, _HELD_VALUES // self.width**2))
+        for at in range(0, len(self.pieces), count):
+            yield from each(lambda rows: work(self.make(rows), rows), self.pieces[at : at + count])
 
     def sum(self, work: Callable[[Tensor, slice], Tensor]) -> Tensor:
         return reduce(Tensor.add_, self.map(work))

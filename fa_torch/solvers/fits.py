@@ -60,8 +60,8 @@ def _design(system: System, chunks: Chunks, spectrum: Spectrum | None) -> Chunks
     """The training rows in the system's coordinates, or else in the spectrum's, after a column of ones."""
     first = int(system.ones is not None)
     if spectrum and len(system.z) == system.n_rows:  # The rows were not reduced.
-        turned = torch.nn.functional.pad(spectrum.u * spectrum.s * system.n_rows**0.5, (first, 0), value=1.0)
-        return Chunks.of(len(turned), turned.shape[1], turned.__getitem__, turned.device)
+        rotated = torch.nn.functional.pad(spectrum.u * spectrum.s * system.n_rows**0.5, (first, 0), value=1.0)
+        return Chunks.of(len(rotated), rotated.shape[1], rotated.__getitem__, rotated.device)
     basis = spectrum.v if spectrum else None
 
     def change(chunk: Tensor) -> Tensor:
@@ -88,18 +88,18 @@ def fit_classes(system: System, chunks: Chunks, labels: Tensor, n_out: int, l1: 
             continue
         # Without l1 the answer lies in the span of the rows, where the problem is small and has full rank.
         spectrum = Spectrum(system, penalised=True) if smooth else None
-        turned = spectrum if spectrum and (spectrum.rank < system.z.shape[1] or n_out > 1) else None
-        design, places = _design(system, chunks, turned), places[np.lexsort((-l1[places], -l2[places]))]
+        rotated = spectrum if spectrum and (spectrum.rank < system.z.shape[1] or n_out > 1) else None
+        design, places = _design(system, chunks, rotated), places[np.lexsort((-l1[places], -l2[places]))]
         solver = Logistic(design, labels, len(present), intercept)
         with one_core(is_small(len(design), design.width, n_out)):
             solved, status[places] = zip(*(solver.solve(float(l1[p]), float(l2[p])) for p in places), strict=True)
         theta = torch.stack(solved)  # (P, K, T)
         if n_out > 1:  # Adding one number to every class changes nothing, so centre what no penalty fixes.
-            loose = theta[:, :, : None if smooth else int(intercept)]
-            loose -= loose.mean(dim=1, keepdim=True)
+            unconstrained = theta[:, :, : None if smooth else int(intercept)]
+            unconstrained -= unconstrained.mean(dim=1, keepdim=True)
         found = theta[:, :, int(intercept) :]
-        if turned:
-            found = turned.weights(found.flatten(0, 1).T).T.unflatten(0, found.shape[:2])
+        if rotated:
+            found = rotated.weights(found.flatten(0, 1).T).T.unflatten(0, found.shape[:2])
         for place, weights, first in zip(places, found, theta, strict=True):
             w[place][:, present], bias[place, present] = weights.T, first[:, 0] if intercept else 0.0
         rank[places] = spectrum.rank if spectrum else np.nan

@@ -12,7 +12,7 @@ _SWEEPS = 8
 
 
 @part
-def _move(column: Array, step: float, residual: Array) -> None:
+def _subtract(column: Array, step: float, residual: Array) -> None:
     for i in range(len(residual)):
         residual[i] -= step * column[i]
 
@@ -22,12 +22,12 @@ def _sweep(z: Array, sizes: Array, working: Array, l1: float, l2: float, w: Arra
     """Minimise over each working weight in turn, by soft thresholding. Returns whether any sign changed."""
     changed = False
     for j in working:
-        pull = dot(z[j], residual, len(residual)) + sizes[j] * w[j]
-        excess = abs(pull) - l1 / 2
-        new = (excess if pull > 0 else -excess) / (sizes[j] + l2) if excess > 0 else 0.0
+        correlation = dot(z[j], residual, len(residual)) + sizes[j] * w[j]
+        excess = abs(correlation) - l1 / 2
+        new = (excess if correlation > 0 else -excess) / (sizes[j] + l2) if excess > 0 else 0.0
         if new != w[j]:
             changed |= not new * w[j] > 0
-            _move(z[j], new - w[j], residual)
+            _subtract(z[j], new - w[j], residual)
             w[j] = new
     return changed
 
@@ -43,11 +43,11 @@ def _solve(matrix: Array, size: int, b: Array) -> None:
         b[i] = (b[i] - dot(row, b, i)) / row[i]
     for i in range(size - 1, -1, -1):
         b[i] /= matrix[i * size + i]
-        _move(matrix[i * size :], b[i], b[:i])
+        _subtract(matrix[i * size :], b[i], b[:i])
 
 
 @kernel
-def _polish(z: Array, gram: Array, support: Array, l1: float, l2: float, w: Array, residual: Array) -> None:
+def _newton_on_support(z: Array, gram: Array, support: Array, l1: float, l2: float, w: Array, residual: Array) -> None:
     """With the signs fixed the objective is quadratic: go to its minimum, dropping weights that reach zero."""
     size, depth = len(support), len(residual)
     products = np.empty(size * size)
@@ -62,31 +62,31 @@ def _polish(z: Array, gram: Array, support: Array, l1: float, l2: float, w: Arra
                 rows[i * depth + k] = z[support[i], k]
         transpose(rows, flipped, size, depth)
         multiply(rows, depth, 1, flipped, products, size, depth, size, False)
-    matrix, step, alive = np.empty(size * size), np.empty(size), np.empty(size, np.int64)
+    matrix, step, active = np.empty(size * size), np.empty(size), np.empty(size, np.int64)
     for _ in range(3 + 2000 // (size + 1)):
         count = 0
         for i in range(size):
             if w[support[i]] != 0:
-                alive[count], count = i, count + 1
+                active[count], count = i, count + 1
         for i in range(count):
-            j = support[alive[i]]
+            j = support[active[i]]
             step[i] = dot(z[j], residual, depth) - l2 * w[j] - (l1 if w[j] > 0 else -l1) / 2
             for k in range(i + 1):
-                matrix[i * count + k] = products[alive[i] * size + alive[k]]
+                matrix[i * count + k] = products[active[i] * size + active[k]]
             matrix[i * count + i] += l2
         _solve(matrix, count, step)
         share, first, slope = 1.0, -1, 0.0
         for i in range(count):
-            old = w[support[alive[i]]]
+            old = w[support[active[i]]]
             slope += abs(step[i])
             if old * (old + share * step[i]) < 0:
                 share, first = -old / step[i], i
         if not slope < np.inf:
             return
         for i in range(count):
-            j = support[alive[i]]
+            j = support[active[i]]
             change = -w[j] if i == first else share * step[i]
-            _move(z[j], change, residual)
+            _subtract(z[j], change, residual)
             w[j] += change
         if first < 0:
             return
@@ -95,7 +95,7 @@ def _polish(z: Array, gram: Array, support: Array, l1: float, l2: float, w: Arra
 @kernel
 def _path(z: Array, gram: Array, y: Array, l1s: Array, l2s: Array, w: Array, out: Array, gaps: Array) -> None:
     n_terms, depth = z.shape
-    sizes, pulls, residual = np.empty(n_terms), np.empty(n_terms), np.empty(depth)
+    sizes, correlations, residual = np.empty(n_terms), np.empty(n_terms), np.empty(depth)
     working, support = np.empty(n_terms, np.int64), np.empty(n_terms, np.int64)
     for j in range(n_terms):
         sizes[j] = dot(z[j], z[j], depth)
@@ -108,31 +108,32 @@ def _path(z: Array, gram: Array, y: Array, l1s: Array, l2s: Array, w: Array, out
                     residual[i] = y[i]
                 for j in range(n_terms):
                     if w[j] != 0:
-                        _move(z[j], w[j], residual)
+                        _subtract(z[j], w[j], residual)
                 for j in range(n_terms):
-                    pulls[j] = dot(z[j], residual, depth)
+                    correlations[j] = dot(z[j], residual, depth)
             fresh = True
-            # The residual, shrunk until no pull exceeds l1/2, is a feasible point of the dual.
+            # The residual, shrunk until no correlation exceeds l1/2, is a feasible point of the dual.
             strongest, outside, used, absolute, along = 0.0, 0.0, 0, 0.0, 0.0
             for j in range(n_terms):
-                strongest = max(strongest, abs(pulls[j] - l2 * w[j]))
-                outside = max(outside, abs(pulls[j])) if w[j] == 0 else outside
-                used, absolute, along = used + (w[j] != 0), absolute + abs(w[j]), along + w[j] * (pulls[j] - l2 * w[j])
+                strongest = max(strongest, abs(correlations[j] - l2 * w[j]))
+                outside = max(outside, abs(correlations[j])) if w[j] == 0 else outside
+                used, absolute = used + (w[j] != 0), absolute + abs(w[j])
+                along += w[j] * (correlations[j] - l2 * w[j])
             shrink = l1 / 2 / strongest if strongest > l1 / 2 else 1.0
             smooth = dot(residual, residual, depth) + l2 * dot(w, w, n_terms)
             gaps[p] = ((1 - shrink) ** 2 * smooth + l1 * absolute - 2 * shrink * along) / scale
             if gaps[p] <= GAP * 10.0 ** (attempt // 10 if attempt < 40 else 4):  # Rounding may set a floor.
                 break
             # Work on the support and on the weights nearest to joining it, but not on thousands at once.
-            bar, count = 0.9 * l1 / 2, n_terms + 1
+            cutoff, count = 0.9 * l1 / 2, n_terms + 1
             while True:
                 count = 0
                 for j in range(n_terms):
-                    if sizes[j] > 0 and (w[j] != 0 or abs(pulls[j]) > bar):
+                    if sizes[j] > 0 and (w[j] != 0 or abs(correlations[j]) > cutoff):
                         working[count], count = j, count + 1
-                if count <= 2 * used + 100 or bar > 0.999 * outside:
+                if count <= 2 * used + 100 or cutoff > 0.999 * outside:
                     break
-                bar += (outside - bar) / 8
+                cutoff += (outside - cutoff) / 8
             for _ in range(_SWEEPS):
                 if not _sweep(z, sizes, working[:count], l1, l2, w, residual):
                     break
@@ -141,7 +142,7 @@ def _path(z: Array, gram: Array, y: Array, l1s: Array, l2s: Array, w: Array, out
                 if w[j] != 0:
                     support[used], used = j, used + 1
             if used <= 4000:
-                _polish(z, gram, support[:used], l1, l2, w, residual)
+                _newton_on_support(z, gram, support[:used], l1, l2, w, residual)
             fresh = False
         for j in range(n_terms):
             out[p, j] = w[j]

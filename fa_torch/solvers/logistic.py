@@ -22,7 +22,7 @@ _FEW = 150  # With fewer, it is always formed.
 _CHEAP = 3e7  # A Hessian of fewer operations is renewed at every step.
 
 
-class Point(NamedTuple):
+class Iterate(NamedTuple):
     theta: Tensor
     value: float  # The whole objective.
     gradient: Tensor  # Of its smooth part.
@@ -48,20 +48,20 @@ class Logistic:
         self._curvature: tuple[Tensor, Tensor] | None = None  # Flags of parameters, and the loss's Hessian in them.
         self._last: tuple[Tensor, float, Tensor, tuple[Tensor, ...]] | None = None
 
-    def _chances(self, logits: Tensor) -> Tensor:
+    def _probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.n_out == 1 else logits.softmax(dim=0)
 
     def _logits(self, theta: Tensor) -> Tensor:
         return torch.cat(list(self.z.map(lambda z, _: product(theta, z.T))), dim=1)
 
-    def _at(self, theta: Tensor, l1: float, l2: float) -> Point:
+    def _at(self, theta: Tensor, l1: float, l2: float) -> Iterate:
         def work(z: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:  # Reads z twice while it is cached.
             logits, targets = product(theta, z.T), self.targets[:, rows]
             if self.n_out == 1:
                 loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
             else:
                 loss = -logits.log_softmax(dim=0).gather(0, self.labels[None, rows]).sum()
-            return logits, loss, product(self._chances(logits).sub_(targets), z)
+            return logits, loss, product(self._probabilities(logits).sub_(targets), z)
 
         if self._last is None or self._last[0] is not theta:
             parts, losses, gradients = zip(*self.z.map(work), strict=True)
@@ -69,19 +69,19 @@ class Logistic:
             self._last = theta, float(sum(losses)) / len(self.z), mean, parts
         _, loss, gradient, logits = self._last
         w = theta * self.penalised
-        return Point(theta, loss + float((l2 * w.square() + l1 * w.abs()).sum()), gradient + 2 * l2 * w, logits)
+        return Iterate(theta, loss + float((l2 * w.square() + l1 * w.abs()).sum()), gradient + 2 * l2 * w, logits)
 
     def _hessian(self, logits: Tensor, free: Tensor) -> Tensor:
         """Of the mean loss, in the flagged parameters, class by class."""
         owner, column = free.nonzero().unbind(dim=1)
-        chances, edges = self._chances(logits), [0, *free.sum(dim=1).cumsum(dim=0).tolist()]
+        probabilities, edges = self._probabilities(logits), [0, *free.sum(dim=1).cumsum(dim=0).tolist()]
 
         def work(z: Tensor, rows: slice) -> Tensor:
             columns = z.T if self.n_out == 1 and len(owner) == z.shape[1] else z.T[column]
             if self.n_out == 1:
-                weighted = columns * (chances[:, rows] * (-logits[:, rows]).sigmoid()).sqrt()
+                weighted = columns * (probabilities[:, rows] * (-logits[:, rows]).sigmoid()).sqrt()
                 return product(weighted, weighted.T)
-            weighted = columns * chances[owner, rows]
+            weighted = columns * probabilities[owner, rows]
             hessian = product(weighted, weighted.T).neg_()
             for block in map(slice, edges, edges[1:]):
                 hessian[block, block] += product(weighted[block], columns[block].T)
@@ -89,15 +89,15 @@ class Logistic:
 
         return replace(self.z, width=max(1, len(owner))).sum(work) / len(self.z)
 
-    def _conjugate_step(self, point: Point, l2: float) -> Tensor:
+    def _conjugate_step(self, point: Iterate, l2: float) -> Tensor:
         """The Newton step by preconditioned conjugate gradients."""
-        chances, ridge = self._chances(point.logits), 2 * l2 * self.penalised
+        probabilities, ridge = self._probabilities(point.logits), 2 * l2 * self.penalised
 
-        def bend(direction: Tensor, z: Tensor, rows: slice) -> Tensor:
-            p, moved = chances[:, rows], product(direction, z.T)
+        def hessian_times(direction: Tensor, z: Tensor, rows: slice) -> Tensor:
+            p, moved = probabilities[:, rows], product(direction, z.T)
             return product(moved * p * (1 - p) if self.n_out == 1 else p * (moved - (p * moved).sum(dim=0)), z)
 
-        spread = chances * (1 - chances)
+        spread = probabilities * (1 - probabilities)
         diagonal = self.z.sum(lambda z, rows: product(spread[:, rows], z.square())) / len(self.z) + ridge + 1e-14
         step, residual = torch.zeros_like(point.theta), -point.gradient
         direction = residual / diagonal
@@ -108,23 +108,23 @@ class Logistic:
                 break
             if size <= max(min(0.03, start**0.5) * start, _DECREMENT / 10 * (count > 0)):
                 break
-            bent = self.z.sum(partial(bend, direction)) / len(self.z) + ridge * direction
-            length = size / max(float((direction * bent).sum()), 1e-300)
-            step, residual = step + length * direction, residual - length * bent
+            curved = self.z.sum(partial(hessian_times, direction)) / len(self.z) + ridge * direction
+            length = size / max(float((direction * curved).sum()), 1e-300)
+            step, residual = step + length * direction, residual - length * curved
             size, before = float((residual.square() / diagonal).sum()), size
             direction = residual / diagonal + size / before * direction
         return step
 
-    def _working_set(self, point: Point, l1: float) -> Tensor:
-        """The intercepts, the support, and the zero weights that most want to move."""
+    def _working_set(self, point: Iterate, l1: float) -> Tensor:
+        """The intercepts, the support, and the zero weights with the largest gradients."""
         free = (point.theta != 0) | (self.penalised == 0)
         if l1 == 0 or free.numel() <= 200:
             return torch.ones_like(free)
-        pull = point.gradient.abs().masked_fill(free, 0)
-        bar = pull.flatten().topk(min(pull.numel(), max(20, int(free.sum())))).values[-1]
-        return free | ((pull >= bar) & (pull > 0.9 * l1))
+        descent = point.gradient.abs().masked_fill(free, 0)
+        cutoff = descent.flatten().topk(min(descent.numel(), max(20, int(free.sum())))).values[-1]
+        return free | ((descent >= cutoff) & (descent > 0.9 * l1))
 
-    def _step(self, point: Point, l1: float, l2: float, renew: bool) -> Tensor:
+    def _step(self, point: Iterate, l1: float, l2: float, renew: bool) -> Tensor:
         """To the minimum of the quadratic model, plus the l1 penalty."""
         if l1 == 0 and self._conjugate:
             return self._conjugate_step(point, l2)
@@ -143,7 +143,7 @@ class Logistic:
             )
             if not failed:
                 break
-        pull = -torch.linalg.solve_triangular(factor.T, gradient[order, None], upper=False)[:, 0]
+        descent = -torch.linalg.solve_triangular(factor.T, gradient[order, None], upper=False)[:, 0]
         move = torch.zeros_like(theta)
         if l1 == 0:
             n_free = len(theta)
@@ -151,23 +151,23 @@ class Logistic:
             from fa_torch.solvers.lasso import lasso_path
 
             w, corner = theta[order][n_free:], factor[n_free:, n_free:]
-            arrays = [part.cpu().numpy() for part in (corner, corner @ w + pull[n_free:], w)]
+            arrays = [part.cpu().numpy() for part in (corner, corner @ w + descent[n_free:], w)]
             found, _ = lasso_path(arrays[0], arrays[1], np.array([2 * l1]), np.zeros(1), arrays[2])
             move[n_free:] = torch.from_numpy(found[0]).to(w) - w
-        right = (pull - factor @ move)[:n_free, None]
+        right = (descent - factor @ move)[:n_free, None]
         move[:n_free] = torch.linalg.solve_triangular(factor[:n_free, :n_free], right, upper=True)[:, 0]
         step[free] = move[order.argsort()]
         return step
 
-    def _learn_curvature(self, old: Point, new: Point, l2: float) -> None:
+    def _bfgs_update(self, old: Iterate, new: Iterate, l2: float) -> None:
         """Correct a Hessian that is costly to renew by what the last step showed (BFGS)."""
         if self._curvature is not None:
             free, hessian = self._curvature
             moved = (new.theta - old.theta)[free]
             change = (new.gradient - old.gradient)[free] - 2 * l2 * self.penalised[free] * moved
-            bent = hessian @ moved
-            if (gain := moved @ change) > 1e-20 and (modelled := moved @ bent) > 1e-20:
-                hessian += torch.outer(change, change) / gain - torch.outer(bent, bent) / modelled
+            curved = hessian @ moved
+            if (gain := moved @ change) > 1e-20 and (modelled := moved @ curved) > 1e-20:
+                hessian += torch.outer(change, change) / gain - torch.outer(curved, curved) / modelled
 
     def _margins(self, logits: Tensor) -> Tensor:
         """How far each row's own class leads each other class."""
@@ -187,7 +187,7 @@ class Logistic:
             decrement = -float((point.gradient * step).sum() + l1 * shrinkage)
             if unpenalised and self._margins(point.logits).min() > 0:
                 return point.theta, SEPARABLE
-            if unpenalised and decrement < 1e-9:  # A long step that helps some rows and harms none never ends.
+            if unpenalised and decrement < 1e-9:  # Along a step that lowers no margin, the loss falls forever.
                 margins = self._margins(self._logits(step))
                 if margins.max() > 0.5 and margins.min() > -1e-5 * margins.max():
                     return point.theta, SEPARABLE
@@ -203,6 +203,6 @@ class Logistic:
                     return point.theta, STALLED
             renew = length < 1 or decrement > 0.3 * last
             if not (renew or always_renew):
-                self._learn_curvature(point, new, l2)
+                self._bfgs_update(point, new, l2)
             point, last = new, decrement
         return point.theta, STALLED

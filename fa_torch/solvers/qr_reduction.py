@@ -6,7 +6,7 @@ fitting and scoring all read only the reduction.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -79,9 +79,7 @@ class System:
 
     def first(self, width: int) -> "System":
         """With only the first features: a polynomial of lower degree."""
-        return System(
-            self.z[:, :width], self.y, self.ones, self.n_rows, self.mean[:width], self.gain[:width], self.y_mean
-        )
+        return replace(self, z=self.z[:, :width], mean=self.mean[:width], gain=self.gain[:width])
 
     def on_features(self, w: Tensor, bias: Tensor) -> Tensor:
         """w: (P, T, K) and bias, both for z -> (P, 1 + T, K): the intercept and weights for the features."""

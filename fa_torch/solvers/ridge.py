@@ -15,7 +15,7 @@ _KERNEL_CONDITION = 1e5
 def _wide_svd(system: System) -> tuple[Tensor, Tensor] | None:
     """u and s from the small matrix z z', if that is well conditioned."""
     kernel = product(system.z, system.z.T)
-    if system.ones is not None:  # Centring leaves one null direction. Lift it to the top, and drop it there.
+    if system.ones is not None:  # Centring leaves one null direction. Make its eigenvalue the largest, and drop that.
         kernel.addr_(system.ones, system.ones, alpha=2 * float(torch.linalg.matrix_norm(kernel)))
     squares, u = eigh(kernel)
     if system.ones is not None:

@@ -14,8 +14,8 @@ _REMEDY = "Delete that file and train again: only the members that it held start
 Plan = dict[str, list[int]]  # The members of each stack, by its name.
 
 
-def named(stacks: list[list[int]]) -> Plan:
-    return {f"stack-{place}": members for place, members in enumerate(stacks)}
+def name_stacks(stacks: list[list[int]]) -> Plan:
+    return {f"stack-{index}": members for index, members in enumerate(stacks)}
 
 
 def halves(name: str, members: list[int]) -> list[tuple[str, list[int]]]:

@@ -1,4 +1,4 @@
-"""A page that sets the winners of several runs side by side."""
+"""A page that compares the best settings of several runs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,17 +10,14 @@ from fa_torch.study.folder import Run, read_record
 from fa_torch.study.outputs import COMPARISON_TITLE, check_comparison_path
 
 
-def _winners_curves(runs: Sequence[Run], pages: Sequence[Page]) -> list[Element]:
+def _best_curves(runs: Sequence[Run], pages: Sequence[Page]) -> list[Element]:
     plots: dict[str, Plot] = {}
     for run, page in zip(runs, pages, strict=True):
         for plot in page.exhibits:
             if isinstance(plot, Plot) and plot.name.startswith("curve_"):
-                blank = plot.model_copy(
-                    update={"series": [], "caption": "Each run's best setting that has this curve."}
-                )
-                plots.setdefault(plot.name, blank).series.append(
-                    plot.series[0].model_copy(update={"label": str(run.path)})
-                )
+                blank = plot.model_copy(update={"series": [], "caption": "Each run's best setting with this curve."})
+                best = plot.series[0].model_copy(update={"label": str(run.path)})
+                plots.setdefault(plot.name, blank).series.append(best)
     return list(plots.values())
 
 
@@ -53,7 +50,7 @@ def compare(runs: Sequence[Run], path: Path) -> Page:
         headline=headline,
         notes=[],
         ranking=TextTable(name="ranking", title="Each run's best setting", header=["", *names], rows=rows),
-        exhibits=[*([differing] if differences else []), *_winners_curves(runs, pages)],
+        exhibits=[*([differing] if differences else []), *_best_curves(runs, pages)],
         config="",
     )
     write_page(page, path)

@@ -21,10 +21,10 @@ from fa_torch.study.task import Task
 
 
 class CurveWriter:
-    def __init__(self, folder: Path, task: Task[Any], places: Iterable[int], worker: int = 0) -> None:
-        """places: the members that this process reports. A setting that others share goes under partial/."""
+    def __init__(self, folder: Path, task: Task[Any], indices: Iterable[int], worker: int = 0) -> None:
+        """indices: the members that this process reports. A setting that others share goes under partial/."""
         self._root, self._task, self._worker = folder / "tensorboard", task, worker
-        self._expected = Counter(task.members[place].setting for place in places)
+        self._expected = Counter(task.members[index].setting for index in indices)
         self._sizes = Counter(member.setting for member in task.members)
         self._pieces: dict[int, dict[str, tuple[int, Curves]]] = defaultdict(dict)
         self._written: dict[int, dict[str, int]] = defaultdict(dict)
@@ -43,10 +43,10 @@ class CurveWriter:
         values = {name: v if isinstance(v, int | float | str) else text.inline(v) for name, v in swept.items()}
         return [hyperparameters(values, self._folder(setting).name)]
 
-    def observe(self, name: str, places: Sequence[int], curves: Curves) -> None:
+    def observe(self, name: str, indices: Sequence[int], curves: Curves) -> None:
         """Log the points that all of a setting's members have now reached."""
-        counts = Counter(self._task.members[place].setting for place in places)
-        for setting, piece in regroup.split(self._task.members, places, curves).items() if curves else ():
+        counts = Counter(self._task.members[index].setting for index in indices)
+        for setting, piece in regroup.split(self._task.members, indices, curves).items() if curves else ():
             pieces = self._pieces[setting]
             pieces[name] = counts[setting], piece
             if sum(count for count, _ in pieces.values()) == self._expected[setting]:

@@ -15,11 +15,11 @@ from fa_torch.study.task import Task
 Curves = dict[str, Curve]
 
 
-def split(members: Sequence[Member], places: Sequence[int], curves: Curves) -> dict[int, Curves]:
+def split(members: Sequence[Member], indices: Sequence[int], curves: Curves) -> dict[int, Curves]:
     """One stack's curves, for each setting in it."""
     rows = defaultdict(list)
-    for row, place in enumerate(places):
-        rows[members[place].setting].append(row)
+    for row, index in enumerate(indices):
+        rows[members[index].setting].append(row)
     return {
         setting: {tag: Curve(curve.steps, curve.values[own]) for tag, curve in curves.items()}
         for setting, own in rows.items()
@@ -53,7 +53,7 @@ def write_parquet(task: Task[Any], finished: Iterable[StackResult], path: Path) 
     schema = pa.schema(names | {"step": pa.int64(), "value": pa.float64()})
     with replacing(path) as draft, parquet.ParquetWriter(draft, schema, use_dictionary=[*names, "step"]) as writer:
         for stack in finished:
-            owners = np.array([task.members[place][:2] for place in stack.members])
+            owners = np.array([task.members[index][:2] for index in stack.members])
             for tag, (steps, values) in stack.curves.items():
                 tags = pa.DictionaryArray.from_arrays(np.zeros(values.size, np.int32), [tag])
                 columns = [*np.repeat(owners, len(steps), axis=0).T, tags, np.tile(steps, len(values)), values.ravel()]

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _WAIT_SECONDS = 120
-# What a study writes. study.json, which claims them, comes last, so that it is removed last.
+# What a study writes. study.json, which marks them as the study's, comes last, so that it is removed last.
 _OWNED = (
     *("summary.json", "config.yaml", "results.csv", "members.csv", "coefficients.csv", "out_of_fold.csv"),
     *("curves.parquet", "report.html", "report.json", "model", "figures", "tensorboard", "checkpoints"),
@@ -67,13 +67,13 @@ def is_finished(folder: Path) -> bool:
     return (folder / "summary.json").is_file() and (folder / "study.json").is_file()
 
 
-class Busy(UserError):
-    pass
+class FolderLocked(UserError):
+    """Another process holds the lock."""
 
 
 @contextmanager
 def locked(folder: Path, job: int | None = None, wait: bool = False) -> Iterator[None]:
-    """Hold the whole folder, or only the share of one cluster job. A killed process lets go.
+    """Hold the whole folder, or only the share of one cluster job. A killed process releases its locks.
 
     wait: for jobs that are about to end.
     """
@@ -87,7 +87,9 @@ def locked(folder: Path, job: int | None = None, wait: bool = False) -> Iterator
             if job is not None:
                 whole.release()
         except Timeout:
-            raise Busy(f"another command is working in {folder}. Wait for it, or choose another --out.") from None
+            raise FolderLocked(
+                f"another command is working in {folder}. Wait for it, or choose another --out."
+            ) from None
         except OSError as error:
             raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from None
         yield
@@ -131,7 +133,7 @@ def _moved_modules(before: dict[str, Any], study: Study[Any], fingerprint: str) 
     for now in {code.name for code in named_code(study) if os.path.isabs(code.name)} - earlier:
         for path in earlier:
             folder, module, name = split_path(path)
-            # A namesake is the same module if its text is compared too, or if the earlier one has gone.
+            # A module of the same name is the same module if its text is compared too, or if the earlier one has gone.
             if folder and (module, name) == split_path(now)[1:]:
                 compared = (digest := source_hash(now)) and digest in fingerprint
                 moved |= {now: path} if compared or not is_in(folder, module) else {}
@@ -196,7 +198,7 @@ def owns(folder: Path, path: Path) -> bool:
 
 
 def clear(folder: Path) -> None:
-    """Remove a study that came to nothing, so that the folder can take a corrected one."""
+    """Remove a study that gave no result, so that the folder can take a corrected one."""
     for path in (folder / name for name in _OWNED):
         if path.is_dir():
             shutil.rmtree(path)

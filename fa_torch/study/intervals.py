@@ -25,9 +25,9 @@ def margin_of(variance: Array, count: Array) -> Array:
     """Half the width of Student's 95% interval for the mean of `count` samples with this variance."""
     from scipy.special import stdtrit
 
-    counts, places = np.unique(count, return_inverse=True)
+    counts, indices = np.unique(count, return_inverse=True)
     with np.errstate(all="ignore"):
-        margin: Array = np.sqrt(variance / count) * stdtrit(counts - 1, 0.975)[places].reshape(count.shape)
+        margin: Array = np.sqrt(variance / count) * stdtrit(counts - 1, 0.975)[indices].reshape(count.shape)
     return margin
 
 

@@ -40,19 +40,16 @@ def merge(
     if scores.diverged.all() and (remedy := task.remedy(finished)):
         raise NoResult(f"Every member diverged. {remedy}")
     order = ranking.rank(task, scores)
-    if len(order) > 1 and not scores.diverged.all() and not ranking.has_score(task, scores, order[0]):
-        raise NoResult(
-            f"select: {task.study.select} is undefined for every setting on these rows. Select by another metric."
-        )
+    select, best = task.study.select, scores.settings[order[0]]
+    if len(order) > 1 and not scores.diverged.all() and (select not in best or np.isnan(best[select].value)):
+        raise NoResult(f"select: {select} is undefined for every setting on these rows. Select by another metric.")
     conclusion = task.conclude(StudyResults(order[0], scores, finished, folder, scheduler.train_extra))
     ranking.write_tables(task, scores, order, conclusion.metrics, folder)
 
     curves = regroup.by_setting(task, finished)
     table = ranking.ranked_table(task, scores, order, conclusion.shown)
     logged = [name for name in table.header if name in task.config.metrics()]
-    curve_writer.finish(
-        curves, [{name: found[name].value for name in logged if name in found} for found in scores.settings]
-    )
+    curve_writer.finish(curves, [{name: own[name].value for name in logged if name in own} for own in scores.settings])
     if count := int(scores.diverged.sum()):
         conclusion.headline.append(f"{count:,} of {len(task.members):,} members diverged; their settings rank last.")
     general = overview.learning_curves(task, curves, order) + overview.parameter_studies(task, scores, order)
@@ -71,7 +68,7 @@ def merge(
         curve_writer.add_figures(write_report(page, folder))
 
     metrics: dict[str, float] = {}
-    for name, found in scores.settings[order[0]].items():
+    for name, found in best.items():
         metrics |= with_interval(name, found)
     metrics = {name: value for name, value in (metrics | conclusion.metrics).items() if value == value}
     trained_on = sorted({stack.device for stack in finished})
@@ -79,7 +76,7 @@ def merge(
     summary = {
         "format": FORMAT,
         "task": task.config.task,
-        "select": task.study.select,
+        "select": select,
         "best": {"setting": task.settings[order[0]].swept, "index": order[0], "metrics": metrics},
         "settings": len(task.settings),
         "members": len(task.members),

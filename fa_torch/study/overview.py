@@ -33,18 +33,11 @@ def learning_curves(task: Task[Any], curves: Mapping[int, Curves], order: list[i
                 label = task.settings[index].label
                 series.append(Series(label=label, x=steps, y=mean, low=mean - margin, high=mean + margin))
         totals = all((np.diff(line.y) >= 0).all() for line in series)  # A log scale would hide steady growth.
-        if series:
-            plots.append(
-                Plot(
-                    name="curve_" + re.sub(r"\W", "_", tag),
-                    title=f"Learning curve: {tag}",
-                    caption="The best settings first, each as the mean of its members with a 95% interval.",
-                    x_label=task.step_name,
-                    y_label=tag,
-                    series=series,
-                    log_y=not totals and _spans_decades([y for line in series for y in line.y], 1.7),
-                )
-            )
+        log_y = not totals and _spans_decades([y for line in series for y in line.y], 1.7)
+        name, title = "curve_" + re.sub(r"\W", "_", tag), f"Learning curve: {tag}"
+        plot = Plot(name=name, title=title, x_label=task.step_name, y_label=tag, series=series, log_y=log_y)
+        plot.caption = "The best settings first, each as the mean of its members with a 95% interval."
+        plots += [plot] if series else []
     return plots
 
 
@@ -52,7 +45,7 @@ def parameter_studies(task: Task[Any], scores: Scores, order: list[int]) -> list
     """One line for each combination of the other swept keys."""
     select, plots = task.study.select, []
     companion = select.replace("valid_", "train_")
-    for place, name in enumerate(swept_keys(task)):
+    for number, name in enumerate(swept_keys(task)):
         lines: dict[str, list[int]] = defaultdict(list)
         for index in order:
             setting = task.settings[index]
@@ -69,24 +62,16 @@ def parameter_studies(task: Task[Any], scores: Scores, order: list[int]) -> list
             if len(lines) == 1 and companion != select and all(companion in scores.settings[i] for i in indices):
                 trained = [scores.settings[index][companion].value for index in indices]
                 series.append(Series(label=companion, x=x, y=trained, style="dashed"))
+        plot = Plot(
+            name=f"sweep_{number}", title=f"{select} against {name}", x_label=name, y_label=select, series=series
+        )
+        plot.log_x = _spans_decades([x for line in series for x in line.x], 1.4)
         drawn = [y for line in series if line.style == "marked" for y in line.y if np.isfinite(y)]
-        log_y, limits = _spans_decades(drawn, 1.7), None
-        if log_y and len(lines) > 1:  # Settings that blew up would flatten those that are worth comparing.
+        if _spans_decades(drawn, 1.7) and len(lines) > 1:  # Huge losses would flatten those that are worth comparing.
             least, usual = min(drawn), float(np.median(drawn))
             top = max(2 * least, min(20 * least, 3 * usual - 2 * least))
-            log_y, limits = False, (least - 0.05 * (top - least), top)
-        elif log_y:
-            limits = min(drawn) / 30, min(max(drawn), min(drawn) * 1e6) * 3
-        plots.append(
-            Plot(
-                name=f"sweep_{place}",
-                title=f"{select} against {name}",
-                x_label=name,
-                y_label=select,
-                series=series,
-                log_x=_spans_decades([x for line in series for x in line.x], 1.4),
-                log_y=log_y,
-                y_limits=limits,
-            )
-        )
+            plot.y_limits = least - 0.05 * (top - least), top
+        elif _spans_decades(drawn, 1.7):
+            plot.log_y, plot.y_limits = True, (min(drawn) / 30, min(max(drawn), min(drawn) * 1e6) * 3)
+        plots.append(plot)
     return plots

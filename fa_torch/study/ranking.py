@@ -17,7 +17,7 @@ _NONE = Estimate(np.nan)
 
 
 def diverged_counts(task: Task[Any], scores: Scores) -> Array:
-    return np.array([scores.diverged[places].sum() for places in task.members_by_setting()])
+    return np.array([scores.diverged[indices].sum() for indices in task.members_by_setting()])
 
 
 def rank(task: Task[Any], scores: Scores) -> list[int]:
@@ -28,10 +28,6 @@ def rank(task: Task[Any], scores: Scores) -> list[int]:
     return list(np.lexsort((values, diverged_counts(task, scores) > 0, np.isnan(values))).tolist())
 
 
-def has_score(task: Task[Any], scores: Scores, setting: int) -> bool:
-    return not np.isnan(scores.settings[setting].get(task.study.select, _NONE).value)
-
-
 def swept_keys(task: Task[Any]) -> list[str]:
     return list(dict.fromkeys(name for setting in task.settings for name in setting.swept))
 
@@ -40,10 +36,7 @@ def _swept_columns(task: Task[Any]) -> dict[str, Array]:
     def cell(value: Any) -> str:
         return value if isinstance(value, str) else text.inline(value)
 
-    return {
-        name: np.array([cell(s.swept[name]) if name in s.swept else "" for s in task.settings], dtype=object)
-        for name in swept_keys(task)
-    }
+    return {name: np.array([cell(s.swept.get(name, "")) for s in task.settings], object) for name in swept_keys(task)}
 
 
 def write_tables(task: Task[Any], scores: Scores, order: list[int], further: dict[str, float], folder: Path) -> None:
@@ -69,10 +62,10 @@ def ranked_table(task: Task[Any], scores: Scores, order: list[int], shown: list[
     select, swept, diverged = task.study.select, swept_keys(task), diverged_counts(task, scores)
     others = [name for name in shown if name != select and any(name in found for found in scores.settings)]
     rows = []
-    for place, index in enumerate(order[:200]):
+    for position, index in enumerate(order[:200], 1):
         found, setting = scores.settings[index], task.settings[index]
         value, low, high = found.get(select, _NONE)
-        row = [str(place + 1), *(setting.shown(name) for name in swept), number(value)]
+        row = [str(position), *(setting.shown(name) for name in swept), number(value)]
         row.append(f"{number(low)} to {number(high)}" if low == low else "–")
         row += [number(found.get(name, _NONE).value) for name in others]
         rows.append([*row, str(diverged[index])] if diverged.any() else row)

@@ -7,7 +7,7 @@ from typing import Any
 from fa_torch.devices import choose_device
 from fa_torch.errors import UserError
 from fa_torch.study import folder as folders
-from fa_torch.study.checkpoints import Checkpoints, Plan, named
+from fa_torch.study.checkpoints import Checkpoints, Plan, name_stacks
 from fa_torch.study.cluster.ranks import Ranks, join
 from fa_torch.study.curve_writer import CurveWriter
 from fa_torch.study.folder import Run
@@ -26,7 +26,7 @@ def prepare(task: Task[Any], folder: Path, workers: int) -> Plan | None:
         record = {"stacks": task.plan(workers)}
         folders.start(folder, task.study, task.fingerprint, record["stacks"])
     folders.write_config(folder, task.study)
-    return named(record["stacks"])
+    return name_stacks(record["stacks"])
 
 
 def unfinished(folder: Path, plan: Plan) -> list[str]:
@@ -38,7 +38,7 @@ def train_share(
     task: Task[Any], folder: Path, share: Plan, worker: int, listener: ProgressListener, ranks: Ranks
 ) -> None:
     """Finish some of the stacks, and leave their outcomes in the folder for whoever merges."""
-    curve_writer = CurveWriter(folder, task, (place for members in share.values() for place in members), worker)
+    curve_writer = CurveWriter(folder, task, (index for members in share.values() for index in members), worker)
     scheduler = StackScheduler(task, folder, curve_writer, listener, ranks)
     scheduler.train(share)
     scheduler.save()

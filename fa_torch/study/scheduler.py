@@ -56,9 +56,8 @@ class StackScheduler:
                 return [self._finish(name, members, lambda: self._task.build(members))]
             except torch.OutOfMemoryError:
                 if len(members) == 1 or self._ranks.size > 1:
-                    raise UserError(
-                        "one member does not fit in the GPU's memory. Use a smaller model or batch, or device: cpu."
-                    ) from None
+                    advice = "Use a smaller model or batch, or device: cpu."
+                    raise UserError(f"one member does not fit in the GPU's memory. {advice}") from None
             torch.cuda.empty_cache()
             self._curve_writer.forget(name)
             self._checkpoints.split(name)

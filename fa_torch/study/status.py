@@ -6,7 +6,7 @@ from typing import Any
 from fa_torch.errors import UserError
 from fa_torch.storage.files import read_json
 from fa_torch.study import folder as folders
-from fa_torch.study.checkpoints import Checkpoints, named
+from fa_torch.study.checkpoints import Checkpoints, name_stacks
 
 DELETE = "Delete that file: it only records Slurm's jobs."
 _STATES = {
@@ -39,13 +39,12 @@ def status(folder: Path) -> str:
         return f"{folder} is finished: {found}. The best {summary['select']} is {value}."
     busy = folders.is_held(folder, "folder")
     if (folder / "study.json").is_file():
-        plan, checkpoints = named(folders.read_record(folder)[0]["stacks"]), Checkpoints(folder)
+        plan, checkpoints = name_stacks(folders.read_record(folder)[0]["stacks"]), Checkpoints(folder)
         progress = {name: checkpoints.progress(name) for name in plan}
         share = sum(progress[name] * len(plan[name]) for name in plan) / sum(map(len, plan.values()))
         done = sum(value == 1 for value in progress.values())
-        first = (
-            f"{folder} is {'running' if busy else 'unfinished'}: {share:.0%} saved, {done} of {len(plan)} stacks done."
-        )
+        state = "running" if busy else "unfinished"
+        first = f"{folder} is {state}: {share:.0%} saved, {done} of {len(plan)} stacks done."
     elif jobs:
         first = f"{folder} holds no results."
     else:

@@ -131,7 +131,7 @@ def check_config(path: Path, study: Study[Any], submitting: bool) -> None:
             raise _refusal(path, code)
 
 
-def _places(run: Path, factory: str) -> Iterator[str]:
+def _candidate_paths(run: Path, factory: str) -> Iterator[str]:
     """The import paths, outside the run's own copy, that the saved one may stand for. The likeliest comes first."""
     folder, module, name = split_path(factory)
     if folder is None:
@@ -153,7 +153,7 @@ def model_factory(run: Path, trust: bool = False) -> str | None:
     if (factory := saved.get("factory")) is None:
         return None
     kwargs, (_, module, name) = saved.get("kwargs", {}), split_path(factory)
-    choices = {path: Code(path, kwargs) for path in [*_places(run, factory)][:1]}
+    choices = {path: Code(path, kwargs) for path in [*_candidate_paths(run, factory)][:1]}
     if (sources := run / "model" / SOURCES).is_file() and not Path(factory).is_absolute():
         choices[f"{sources.absolute() / module}:{name}"] = Code.stored(run, factory, kwargs)
     if not choices:

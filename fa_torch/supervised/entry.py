@@ -22,5 +22,5 @@ def make_task(study: Study[SupervisedConfig], frame: "pd.DataFrame | None") -> "
 
 def load(folder: Path, **choices: Any) -> Predictor:
     if choices:
-        raise UserError(f"A supervised run saves only its winner, so load takes no {next(iter(choices))}.")
+        raise UserError(f"A supervised run saves only its best setting, so load takes no {next(iter(choices))}.")
     return Predictor.load(folder / "model")

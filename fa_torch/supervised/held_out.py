@@ -7,7 +7,7 @@ import numpy as np
 from fa_torch.arrays import Array
 from fa_torch.config.supervised import SupervisedConfig
 from fa_torch.data import dataset
-from fa_torch.data.copies import connect, find_copies
+from fa_torch.data.copies import connect, find_copies, first_rows
 from fa_torch.data.dataset import Dataset
 from fa_torch.data.splits import Strata
 from fa_torch.data.tables import Table, read_for_prediction
@@ -40,8 +40,7 @@ def strata_of(data: Dataset, copies: Array | None, folds: int | str | None) -> S
                 groups = joined
             else:  # Each set of copies stays in one of its groups, drawn so that no group is favoured.
                 order = generator(0, "copies").permutation(len(data))
-                _, drawn, indices = np.unique(copies[order], return_index=True, return_inverse=True)
-                omitted[order] |= groups[order] != groups[order][drawn][indices]
+                omitted[order] |= groups[order] != groups[order][first_rows(copies[order])]
         elif (~is_copy).sum() > _MOST_SETS_LEFT_OUT and folds == "loo":
             omitted |= is_copy
         else:

@@ -23,6 +23,10 @@ def log_probabilities(logits: Array) -> Array:
     return found
 
 
+def probabilities(logits: Array) -> Array:
+    return np.asarray(np.exp(log_probabilities(logits)))
+
+
 def decide(logits: Array, threshold: Array | float) -> Array:
     """The predicted class. (..., n, K) -> (..., n). The threshold, a probability, applies to two classes."""
     if logits.shape[-1] > 1:

@@ -21,7 +21,7 @@ from fa_torch.data.unfamiliar import UnfamiliarCells
 from fa_torch.errors import UserError
 from fa_torch.storage.files import read_arrays, read_json, write_arrays, write_text
 from fa_torch.supervised.fitted import FittedModel, blank_module
-from fa_torch.supervised.metrics import decide, log_probabilities
+from fa_torch.supervised.metrics import decide, probabilities
 from fa_torch.supervised.prepared import FitSpec
 from fa_torch.supervised.saved_module import check_module, save_module, saved_config
 
@@ -90,11 +90,8 @@ class Predictor:
             yield chunk, columns
         unfamiliar.report()
 
-    def _chunks(self, rows: "Rows") -> Iterator[tuple[Table, Array]]:
-        return ((chunk, self.outputs(columns)) for chunk, columns in self._read(rows))
-
     def _all_outputs(self, rows: "Rows") -> Array:
-        return np.concatenate([outputs for _, outputs in self._chunks(rows)])
+        return np.concatenate([self.outputs(columns) for _, columns in self._read(rows)])
 
     def encode(self, rows: "Rows") -> torch.Tensor:
         """The float64 matrix that `module` takes."""
@@ -104,31 +101,28 @@ class Predictor:
         """For a DataFrame or a file: (N,) labels or values, or (N, K) for several targets."""
         outputs = self._all_outputs(rows)
         if self.class_names:
-            labels: Array = self.classes[decide(outputs, self.threshold)]
-            return labels
+            return self.classes.take(decide(outputs, self.threshold))
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs
 
     def predict_proba(self, rows: "Rows") -> Array:
         """(N, classes)."""
         if not self.class_names:
             raise ValueError("A regression model has no class probabilities. Call predict.")
-        probabilities: Array = np.exp(log_probabilities(self._all_outputs(rows)))
-        return probabilities
+        return probabilities(self._all_outputs(rows))
 
     def columns(self, outputs: Array) -> dict[str, Array]:
         """Outputs as the columns of a table of predictions."""
         if self.class_names:
-            probabilities = np.exp(log_probabilities(outputs)).T
             labels = np.array(self.class_names, dtype=object)[decide(outputs, self.threshold)]
             names = ["prediction", *(f"probability_{name}" for name in self.class_names)]
-            return dict(zip(names, [labels, *probabilities], strict=True))
+            return dict(zip(names, [labels, *probabilities(outputs).T], strict=True))
         if len(self.targets) == 1:
             return {"prediction": outputs[:, 0]}
         return {f"prediction_{column.name}": values for column, values in zip(self.targets, outputs.T, strict=True)}
 
     def write(self, rows: "Rows", out: Path | BinaryIO) -> int:
         """Write the table's own columns and then the predictions as CSV. Returns the number of rows."""
-        return write_csv(out, ((chunk, self.columns(outputs)) for chunk, outputs in self._chunks(rows)))
+        return write_csv(out, ((chunk, self.columns(self.outputs(inputs))) for chunk, inputs in self._read(rows)))
 
     def save(self, folder: Path) -> None:
         weights = {name: tensor.detach().numpy() for name, tensor in _tensors(self.module).items()}

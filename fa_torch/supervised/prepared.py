@@ -25,8 +25,12 @@ from fa_torch.supervised.held_out import read_test_file, read_times, strata_of
 if TYPE_CHECKING:
     import pandas as pd
 
-# The keys of `data` that act on rows already read. The others decide which rows and columns there are.
-ENCODING_KEYS = ("standardize", "transform", "min_category_rows", "max_categories")
+ENCODING_KEYS = ("standardize", "transform", "min_category_rows", "max_categories")  # They act on rows already read.
+
+
+def source_key(config: SupervisedConfig) -> str:
+    """Equal for settings that read the same rows and columns."""
+    return repr([value for name, value in vars(config.data).items() if name not in ENCODING_KEYS])
 
 
 def _without(data: Dataset, drop: list[str]) -> Dataset:

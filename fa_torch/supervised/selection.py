@@ -60,9 +60,7 @@ def _sums_at_chosen_threshold(members: Sequence[TrainedMember]) -> list[Array]:
 
 
 def _bounded(name: str, value: float, margin: float) -> Estimate:
-    low, high = value - margin, value + margin
-    if name != "r2":
-        low = max(low, 0.0)
+    low, high = value - margin if name == "r2" else max(value - margin, 0.0), value + margin
     return Estimate(value, low, high if name in ("mse", "rmse", "log_loss") else min(high, 1.0))
 
 

@@ -25,7 +25,7 @@ from fa_torch.data.unfamiliar import UnfamiliarCells
 from fa_torch.errors import UserError
 from fa_torch.supervised.coefficients import coefficients
 from fa_torch.supervised.methods.base import fit_results
-from fa_torch.supervised.metrics import decide, log_probabilities
+from fa_torch.supervised.metrics import decide, probabilities
 from fa_torch.supervised.predictor import Predictor
 from fa_torch.supervised.prepared import FitSpec, PreparedData
 from fa_torch.supervised.task import method_for
@@ -205,10 +205,8 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return logits[:, 0] if logits.shape[1] == 1 else logits
 
     def predict_proba(self, X: Any) -> Array:
-        probabilities: Array = np.exp(log_probabilities(self._outputs(X)))
-        return probabilities
+        return probabilities(self._outputs(X))
 
     def predict(self, X: Any) -> Array:
         decided = decide(self._outputs(X), 0.5)
-        labels: Array = self.classes_[decided]
-        return labels
+        return self.classes_.take(decided)

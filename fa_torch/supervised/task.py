@@ -21,7 +21,7 @@ from fa_torch.study.task import Conclusion, Stack, StudyResults, Task
 from fa_torch.supervised.methods import penalty_paths
 from fa_torch.supervised.methods.base import FitResult, Method, TrainedMember, fit_results
 from fa_torch.supervised.methods.exact import ExactMethod, has_closed_form
-from fa_torch.supervised.prepared import ENCODING_KEYS, FitSpec, PreparedData, one_per_setting, read_data
+from fa_torch.supervised.prepared import FitSpec, PreparedData, one_per_setting, read_data, source_key
 from fa_torch.supervised.report.conclusion import conclude
 from fa_torch.supervised.report.notes import describe_data
 from fa_torch.supervised.selection import score_setting
@@ -79,7 +79,7 @@ class SupervisedTask(Task[SupervisedConfig]):
     def _prepare_data(self) -> dict[str, PreparedData]:
         """Settings share their splits, so rows that are copies under one setting's columns are so for all."""
         several, validation = len(self.settings) > 1 or penalty_paths.wants_path(self.config), self.config.validation
-        configs = {self._source(setting.config): setting.config for setting in self.settings}
+        configs = {source_key(setting.config): setting.config for setting in self.settings}
         tables = {source: read_data(config, self._frame) for source, config in configs.items()}
         copies: dict[bytes, Array] = {}
         for data in tables.values() if validation.copies == "together" else ():
@@ -101,12 +101,8 @@ class SupervisedTask(Task[SupervisedConfig]):
         study = read_study(self.study.resolved, [f"validation.{name}={value}" for name, value in earlier.items()])
         return SupervisedTask(replace(study, name=self.study.name), self._frame)
 
-    @staticmethod
-    def _source(config: SupervisedConfig) -> str:
-        return repr([value for name, value in vars(config.data).items() if name not in ENCODING_KEYS])
-
     def _prepared(self, config: SupervisedConfig) -> PreparedData:
-        return self._by_source[self._source(config)]
+        return self._by_source[source_key(config)]
 
     def _list_members(self) -> None:
         """An exact fit draws nothing at random, so it has one seed."""

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from fa_torch.arrays import Array
 from fa_torch.data.tables import numbers
 from fa_torch.data.tables.cells import Arrow, as_text, flags, is_number, is_text, trim
-from fa_torch.data.tables.layout import Reading, TableLayout
+from fa_torch.data.tables.layout import ReadOptions, TableLayout
 from fa_torch.data.tables.table import Table
 
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|totale?|sum|summe|gesamt|somme|totaal|average|mean):?")
@@ -50,7 +50,7 @@ def _sums_up(column: Arrow, labelled: bool) -> bool:
     return bool(np.isclose(end[-1], [above.sum(), above.mean()][: 1 + labelled], 1e-3, 0).any())
 
 
-def _ends_in_totals(columns: list[Arrow], reading: Reading) -> bool:
+def _ends_in_totals(columns: list[Arrow], reading: ReadOptions) -> bool:
     """Whether the last row adds up those above: in one column if it says so, else in all, and two at least."""
     last = [(as_text(column[-1:])[0].as_py() or "").strip() for column in columns[:200]]
     labelled = any(_TOTAL.fullmatch(cell) for cell in last)
@@ -58,22 +58,22 @@ def _ends_in_totals(columns: list[Arrow], reading: Reading) -> bool:
     if labelled:
         return any(_sums_up(column, True) for column in figures)
     if reading.specs is not None:
-        return False  # Sums can agree by chance, and each row is owed a prediction.
+        return False  # Sums can agree by chance, and every row needs a prediction.
     wordless = len(figures) == sum(cell not in ("", "0") for cell in last)
     return wordless and len(columns[0]) > 5 and len(figures) > 1 and all(_sums_up(c, False) for c in figures)
 
 
-def _kept(columns: list[Arrow], rows: Array, reading: Reading) -> Array:
+def _kept(columns: list[Arrow], rows: Array, reading: ReadOptions) -> Array:
     filled = filled_rows(columns, len(rows))
     if reading.wanted is None:
         return np.asarray(filled & ~np.isin(rows, reading.skipped))
-    # A row of empty cells is owed a prediction too, but a run of them at the end is a spreadsheet's padding.
+    # A row of empty cells needs a prediction too, but a run of them at the end is a spreadsheet's padding.
     end = int(np.flatnonzero(filled).max(initial=-1)) + 1
     return np.arange(len(rows)) < (len(rows) if len(rows) - end == 1 else end)
 
 
 def assemble(
-    layout: TableLayout, columns: list[Arrow], rows: Array, reading: Reading, separator: str | None = None
+    layout: TableLayout, columns: list[Arrow], rows: Array, reading: ReadOptions, separator: str | None = None
 ) -> Table:
     """Leave out empty rows, empty columns without a name, and a row of totals."""
     notes = list(layout.notes)

@@ -15,7 +15,7 @@ from fa_torch import limits
 from fa_torch.arrays import Array
 from fa_torch.data.columns import ColumnSpec
 from fa_torch.data.tables import numbers
-from fa_torch.data.tables.cells import MISSING, CellError, Cells, Typed, cell_text, factorize, is_number
+from fa_torch.data.tables.cells import MISSING, CellError, Cells, TypedColumn, cell_text, factorize, is_number
 
 _FEW = 1000  # More levels than this are IDs or free text, whose spellings are left alone.
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
@@ -167,7 +167,7 @@ def _merges(spellings: list[str], words: list[str], spec: ColumnSpec) -> list[st
     return notes
 
 
-def read_categories(cells: Cells, spec: ColumnSpec, mark: str | None, *, trained: bool) -> Typed:
+def read_categories(cells: Cells, spec: ColumnSpec, mark: str | None, *, trained: bool) -> TypedColumn:
     """trained: the spec is complete already, and cells are matched to its levels."""
     values, places = factorize(cells)
     spellings: list[str] = values.to_pylist()
@@ -186,4 +186,4 @@ def read_categories(cells: Cells, spec: ColumnSpec, mark: str | None, *, trained
     if not trained and len(levels) <= max(limits.CATEGORIES, len(places) / 2):
         spec = replace(spec, levels=levels)
     code = {level: place for place, level in enumerate(levels)}
-    return Typed(spec, np.array([code.get(word, -1) for word in words], dtype=np.int32)[places], levels, notes)
+    return TypedColumn(spec, np.array([code.get(word, -1) for word in words], dtype=np.int32)[places], levels, notes)

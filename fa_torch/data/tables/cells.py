@@ -29,7 +29,7 @@ _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _PADDING = " \t\r\n\0\u00a0\u2009\u200b\u202f\u3000\ufeff"
 
 
-class Typed(NamedTuple):
+class TypedColumn(NamedTuple):
     """One column, once it is read."""
 
     spec: ColumnSpec
@@ -137,7 +137,7 @@ def cell_text(cell: object) -> str:
 
 
 def from_objects(cells: Sequence[object], *, keep_text: bool = False) -> Arrow:
-    """A column of Python objects. Numbers stay numbers, out of reach of any decimal mark.
+    """A column of Python objects. Numbers stay numbers, so that no decimal mark applies to them.
 
     keep_text: a word such as NA among numbers is kept, and so makes the column text.
     """

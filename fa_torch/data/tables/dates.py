@@ -72,14 +72,14 @@ def readings(values: Arrow) -> dict[str, Array]:
 
 
 @dataclass(frozen=True)
-class Shown:
+class DateEvidence:
     """What a column's own cells say about the order of day, month and year."""
 
     orders: list[str]  # Those that explain the most cells. Empty if the order makes no difference.
     mark: str  # What lies between day and month.
 
     @classmethod
-    def by(cls, column: Distinct, days: dict[str, Array]) -> "Shown":
+    def by(cls, column: Distinct, days: dict[str, Array]) -> "DateEvidence":
         if all(np.array_equal(days["dmy"], other, equal_nan=True) for other in days.values()):
             return cls([], "")
         shares = {order: column.share(~np.isnan(read)) for order, read in days.items()}
@@ -91,8 +91,8 @@ class Shown:
         if known in self.orders and known_mark in ("", self.mark):
             return [known]
         if self.mark == "." and "dmy" in self.orders:
-            return ["dmy"]  # The month does not come first between points.
-        # A short year leads only before dashes.
+            return ["dmy"]  # Dates written with points never start with the month.
+        # A two-digit year comes first only in dates written with dashes.
         return [order for order in self.orders if order != "ymd" or self.mark == "-"] or self.orders
 
 

@@ -16,7 +16,7 @@ from fa_torch.arrays import Array
 from fa_torch.data.tables.body import assemble, filled_rows
 from fa_torch.data.tables.bulk import Body, Bytes
 from fa_torch.data.tables.cells import Arrow
-from fa_torch.data.tables.layout import HEAD_ROWS, Reading, Record, TableLayout, find_layout, span
+from fa_torch.data.tables.layout import HEAD_ROWS, ReadOptions, Record, TableLayout, find_layout, span
 from fa_torch.data.tables.table import ONE_COLUMN, Table
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
@@ -27,7 +27,7 @@ _NOT_TEXT = "this is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV i
 _FENCE = re.compile(r"```\w*\s*|\x1a\s*")  # Around text that was pasted; the end mark of old systems.
 
 
-def read_delimited(data: Bytes, reading: Reading) -> Table:
+def read_delimited(data: Bytes, reading: ReadOptions) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     data = _utf8(data, reading)
     lines: list[str] = []
@@ -48,12 +48,12 @@ def read_delimited(data: Bytes, reading: Reading) -> Table:
     return assemble(layout, *_row_by_row(data, separator, layout, head, reading), reading, separator)
 
 
-def _utf8(data: Bytes, reading: Reading) -> Bytes:
+def _utf8(data: Bytes, reading: ReadOptions) -> Bytes:
     if np.frombuffer(data, np.uint8).max(initial=0) < 128:
         return data  # ASCII has nothing to decode.
     from charset_normalizer import from_bytes
 
-    # A table is no prose, so the library's measure of mess must not overrule valid UTF-8.
+    # The library's heuristics are made for prose, and must not overrule valid UTF-8.
     found = from_bytes(data[:], cp_isolation=_ENCODINGS, threshold=np.inf, preemptive_behaviour=False)
     if not found:
         raise reading.error(_NOT_TEXT)
@@ -73,7 +73,7 @@ def _split(line: str, separator: str) -> list[str]:
         return []
 
 
-def _separator(lines: list[str], reading: Reading) -> str:
+def _separator(lines: list[str], reading: ReadOptions) -> str:
     given = _SEPARATORS.get(reading.options.separator or "")
     if given and reading.wanted is None:
         return given
@@ -84,7 +84,7 @@ def _separator(lines: list[str], reading: Reading) -> str:
     return _by_names(filled, choices, reading) or _by_width(filled, choices, reading) or _sniff(filled, reading)
 
 
-def _by_names(lines: list[str], choices: list[str], reading: Reading) -> str | None:
+def _by_names(lines: list[str], choices: list[str], reading: ReadOptions) -> str | None:
     """The separator that brings out a model's columns, which works for a single row or column too."""
     if not (wanted := reading.wanted):
         return None
@@ -98,7 +98,7 @@ def _by_names(lines: list[str], choices: list[str], reading: Reading) -> str | N
     return best if 2 * most > len(wanted) or (best != ONE_COLUMN and not reading.options.columns) else None
 
 
-def _by_width(lines: list[str], choices: list[str], reading: Reading) -> str | None:
+def _by_width(lines: list[str], choices: list[str], reading: ReadOptions) -> str | None:
     """The one separator that gives a file without a header as many cells as there are names."""
 
     def fits(separator: str, names: list[str]) -> bool:
@@ -117,7 +117,7 @@ def _by_width(lines: list[str], choices: list[str], reading: Reading) -> str | N
     return None
 
 
-def _sniff(lines: list[str], reading: Reading) -> str:
+def _sniff(lines: list[str], reading: ReadOptions) -> str:
     from clevercsv import Detector
 
     lines = [line for line in lines if not line.startswith("#")] or lines
@@ -134,7 +134,7 @@ def _sniff(lines: list[str], reading: Reading) -> str:
     return found or ","
 
 
-def _records(data: Bytes, separator: str, reading: Reading) -> Iterator[Record]:
+def _records(data: Bytes, separator: str, reading: ReadOptions) -> Iterator[Record]:
     """Every row with its first line's number. An empty line has no cells."""
     taken: list[str] = []
 
@@ -161,7 +161,7 @@ def _records(data: Bytes, separator: str, reading: Reading) -> Iterator[Record]:
         raise reading.error("a quote opens here and is not closed.", row) from None
 
 
-def _in_bulk(data: Bytes, separator: str, layout: TableLayout, width: int, reading: Reading) -> Table | None:
+def _in_bulk(data: Bytes, separator: str, layout: TableLayout, width: int, reading: ReadOptions) -> Table | None:
     """What `_row_by_row` gives, but many times faster. None for a file that is not regular."""
     start = sum(len(line.encode()) for line in islice(_lines(data), layout.first_row - 1))
     keep_text = reading.text_places(layout.names) if reading.specs is None else range(width)
@@ -178,7 +178,7 @@ def _in_bulk(data: Bytes, separator: str, layout: TableLayout, width: int, readi
 
 
 def _row_by_row(
-    data: Bytes, separator: str, layout: TableLayout, head: list[Record], reading: Reading
+    data: Bytes, separator: str, layout: TableLayout, head: list[Record], reading: ReadOptions
 ) -> tuple[list[Arrow], Array]:
     named = len(layout.names)
     header = [cells for row, cells in head if row < layout.first_row and cells]

@@ -19,7 +19,7 @@ from fa_torch.data.tables.cells import (
     CellError,
     Cells,
     Distinct,
-    Typed,
+    TypedColumn,
     as_text,
     is_number,
     is_text,
@@ -45,7 +45,7 @@ _IN_NEW_TABLE = {  # A trained model's keys cannot be changed, so the fix lies i
 }
 
 
-class Whole:
+class WholeColumn:
     """A whole column of a new table. Its chunks all follow the conventions that it shows."""
 
     def __init__(self, cells: Cells, missing: tuple[str, ...]) -> None:
@@ -56,29 +56,29 @@ class Whole:
         return numbers.shown_mark(numbers.split_unit(Distinct.of(self._cells, self._missing).values)[0])
 
     @cached_property
-    def order(self) -> dates.Shown:
+    def order(self) -> dates.DateEvidence:
         column = Distinct.of(self._cells, self._missing)
-        return dates.Shown.by(column, dates.readings(column.values))
+        return dates.DateEvidence.by(column, dates.readings(column.values))
 
 
-class Request(NamedTuple):
+class ColumnRequest(NamedTuple):
     """How to read a column."""
 
     spec: ColumnSpec  # With the conventions known so far. Its kind counts only if `forced`.
     forced: bool = False
     declared: bool = False  # The user gave the kind, so categories keep their text.
     guessed: bool = False  # The decimal mark comes from other columns, not from the user.
-    whole: Whole | None = None  # Given when the spec is complete, and comes from a model.
+    whole: WholeColumn | None = None  # Given when the spec is complete, and comes from a model.
 
     @property
     def trained(self) -> bool:
         return self.whole is not None
 
 
-def read_column(cells: Cells, request: Request) -> Typed:
+def read_column(cells: Cells, request: ColumnRequest) -> TypedColumn:
     if request.spec.empty:
         blank = np.full(len(cells), -1 if request.spec.kind == "category" else np.nan)
-        return Typed(request.spec, blank)
+        return TypedColumn(request.spec, blank)
     try:
         typed = _read(cells, request)
     except CellError as error:
@@ -90,21 +90,21 @@ def read_column(cells: Cells, request: Request) -> Typed:
         store(values, spec, read := np.empty(len(values)))
         days = dates.from_numbers(read)
         if len(filled := days[~np.isnan(read)]) and np.all((filled >= 0) & (filled < 30_000)):  # Up to 2052.
-            return Typed(replace(spec, kind="date"), days)
+            return TypedColumn(replace(spec, kind="date"), days)
     return typed
 
 
-def _read(cells: Cells, request: Request) -> Typed:
+def _read(cells: Cells, request: ColumnRequest) -> TypedColumn:
     spec, declared = request.spec, request.declared
     kind = spec.kind if request.forced else None
     if is_number(cells):
         if kind in (None, "number"):
-            return Typed(spec, cells)
+            return TypedColumn(spec, cells)
     elif pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
         if kind in (None, "date"):
-            return Typed(replace(spec, kind="date"), dates.days_of(cells.to_numpy(zero_copy_only=False)))
+            return TypedColumn(replace(spec, kind="date"), dates.days_of(cells.to_numpy(zero_copy_only=False)))
     elif pa.types.is_duration(cells.type) and kind in (None, "number"):
-        return Typed(spec, cells.to_numpy(zero_copy_only=False) / np.timedelta64(1, "D"))
+        return TypedColumn(spec, cells.to_numpy(zero_copy_only=False) / np.timedelta64(1, "D"))
     elif pa.types.is_nested(cells.type) and len(cells):
         raise CellError({_SEVERAL: np.arange(len(cells)) == 0})
     elif pa.types.is_dictionary(cells.type):
@@ -124,7 +124,7 @@ def _read(cells: Cells, request: Request) -> Typed:
     if kind:
         return typed
     if not typed.levels:
-        return Typed(spec, np.full(len(cells), np.nan))
+        return TypedColumn(spec, np.full(len(cells), np.nan))
     return typed._replace(notes=[*typed.notes, *_words_among_numbers(column, spec)])
 
 
@@ -140,16 +140,16 @@ def _words_among_numbers(column: Distinct, spec: ColumnSpec) -> list[str]:
     ]
 
 
-def _plain_numbers(text: Arrow, mark: str | None, request: Request) -> Typed | None:
+def _plain_numbers(text: Arrow, mark: str | None, request: ColumnRequest) -> TypedColumn | None:
     if mark == "," and request.guessed and (grouped := numbers.look_grouped(text)).any():
         raise CellError({_EITHER_MARK: grouped})
     if request.spec.unit == "%" or (read := numbers.parse_plain(text, mark)) is None:
         return None
     values, trimmed = read
-    return Typed(request.spec, values) if request.forced or not numbers.are_codes(trimmed) else None
+    return TypedColumn(request.spec, values) if request.forced or not numbers.are_codes(trimmed) else None
 
 
-def _with_unit(column: Distinct, numeric: Array, units: Arrow, request: Request) -> tuple[str, Array]:
+def _with_unit(column: Distinct, numeric: Array, units: Arrow, request: ColumnRequest) -> tuple[str, Array]:
     """The column's unit, and which values are numbers of that unit."""
     unit_of = units.fill_null("").to_numpy(zero_copy_only=False)
     bare, money = numeric & (unit_of == ""), numeric & matches(units, numbers.CURRENCY)
@@ -165,7 +165,7 @@ def _with_unit(column: Distinct, numeric: Array, units: Arrow, request: Request)
     return unit, same if unit == "%" else same | bare  # A bare 45 could be 45% or 4500%.
 
 
-def _numbers(column: Distinct, request: Request) -> Typed | None:
+def _numbers(column: Distinct, request: ColumnRequest) -> TypedColumn | None:
     spec = request.spec
     digits, units = numbers.split_unit(column.values)
     fit = numbers.fits(digits)
@@ -177,7 +177,7 @@ def _numbers(column: Distinct, request: Request) -> Typed | None:
             yes = matches(column.values, r"(?i)true|yes|y|t|1([.,]00?)?")
             no = matches(column.values, r"(?i)false|no|n|f|0([.,]00?)?")
         if column.share(yes | no) == 1:
-            return Typed(spec, np.where(column.counts > 0, yes, np.nan)[column.places])
+            return TypedColumn(spec, np.where(column.counts > 0, yes, np.nan)[column.places])
     elif column.share(readable | infinite) < MOSTLY or numbers.are_codes(column.values):
         return None
 
@@ -190,15 +190,15 @@ def _numbers(column: Distinct, request: Request) -> Typed | None:
     unread = (np.isnan(values) | ~(readable | infinite)) & ~doubtful
     endless = np.isinf(values) & ~np.isin(values, numbers.sentinels(spec.missing))
     column.refuse({_EITHER_MARK: doubtful, _NO_NUMBER: unread, _INFINITE: endless})
-    return Typed(replace(spec, decimal=mark, unit=unit), values[column.places])
+    return TypedColumn(replace(spec, decimal=mark, unit=unit), values[column.places])
 
 
-def _dates(column: Distinct, request: Request) -> Typed | None:
+def _dates(column: Distinct, request: ColumnRequest) -> TypedColumn | None:
     spec = request.spec
     days = dates.readings(column.values)
     if not request.forced and max(column.share(~np.isnan(read)) for read in days.values()) < MOSTLY:
         return None
-    shown = dates.Shown.by(column, days)
+    shown = dates.DateEvidence.by(column, days)
     if request.whole and shown.orders:
         shown = request.whole.order
     orders = shown.settle(spec.date_order, spec.date_mark)
@@ -209,7 +209,7 @@ def _dates(column: Distinct, request: Request) -> Typed | None:
     column.refuse({_EITHER_ORDER: doubtful, _NO_DATE: np.isnan(values)})
     if len(orders) == 1:
         spec = replace(spec, date_order=orders[0], date_mark=shown.mark)
-    return Typed(replace(spec, kind="date"), values[column.places])
+    return TypedColumn(replace(spec, kind="date"), values[column.places])
 
 
 def store(values: Cells, spec: ColumnSpec, out: Array) -> None:

@@ -21,7 +21,7 @@ _VALUE = re.compile(r"[-+−(]?[$€£]?[.,]?\d[\d.,:/'T \u00a0+-]*([eE][-+]?\d+
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What is known about a table before it is opened."""
 
     source: str
@@ -89,11 +89,11 @@ def _filled(cells: list[str]) -> set[int]:
     return {at for at, cell in enumerate(cells) if cell}
 
 
-def _is_word(cell: str, reading: Reading) -> bool:
+def _is_word(cell: str, reading: ReadOptions) -> bool:
     return not (cell.lower() in NO_VALUE or cell in reading.options.missing or _VALUE.fullmatch(cell))
 
 
-def _over_values(cells: list[str], below: list[Record], reading: Reading) -> tuple[list[str], list[str]]:
+def _over_values(cells: list[str], below: list[Record], reading: ReadOptions) -> tuple[list[str], list[str]]:
     """The words and the values that a row has above columns of numbers or dates."""
     words, values = [], []
     for at in [*range(len(cells))[:-200][:200], *range(len(cells))[-200:]]:
@@ -106,13 +106,13 @@ def _over_values(cells: list[str], below: list[Record], reading: Reading) -> tup
     return words, values
 
 
-def _only_words(rows: list[Record], reading: Reading) -> list[str]:
+def _only_words(rows: list[Record], reading: ReadOptions) -> list[str]:
     """The words that the first row has above numbers, unless it has a number there too."""
     words, values = _over_values(rows[0][1], rows[1:], reading) if rows else ([], [])
     return [] if values else words
 
 
-def _is_header(cells: list[str], below: list[Record], reading: Reading) -> bool:
+def _is_header(cells: list[str], below: list[Record], reading: ReadOptions) -> bool:
     words, values = _over_values(cells, below, reading)
     if words:
         return True
@@ -124,7 +124,7 @@ def _is_header(cells: list[str], below: list[Record], reading: Reading) -> bool:
     return 2 * repeated < len(_filled(cells))
 
 
-def _start(rows: list[Record], reading: Reading) -> int:
+def _start(rows: list[Record], reading: ReadOptions) -> int:
     """The first row that belongs to the table. Titles, notes and group names above it fill fewer cells."""
     comments = next((at for at, (_, cells) in enumerate(rows) if not cells[0].startswith("#")), 0)
     if comments and _only_words(rows[comments:], reading):
@@ -143,7 +143,7 @@ def _start(rows: list[Record], reading: Reading) -> int:
     return start
 
 
-def find_layout(head: list[Record], reading: Reading) -> TableLayout:
+def find_layout(head: list[Record], reading: ReadOptions) -> TableLayout:
     """Find the header among the first rows."""
     options, section = reading.options, reading.section
     reading.check_width(max((len(cells) for _, cells in head), default=0))
@@ -196,7 +196,7 @@ def _names(cells: list[str], below: list[Record]) -> list[str]:
     return [clean_name(cell) for cell in cells[: span(cells)]]
 
 
-def _first_data(rows: list[Record], reading: Reading) -> int:
+def _first_data(rows: list[Record], reading: ReadOptions) -> int:
     """Without a header, a row of the table's width is data however sparse, unless it is a lone title."""
     start = _start(rows, reading)
     for at, (_, cells) in enumerate(rows[:start]):
@@ -205,7 +205,7 @@ def _first_data(rows: list[Record], reading: Reading) -> int:
     return start
 
 
-def _is_units(rows: list[Record], reading: Reading) -> bool:
+def _is_units(rows: list[Record], reading: ReadOptions) -> bool:
     """Whether the first row has nothing but short words and dashes, and the words only above numbers."""
     if len(rows) < 3:
         return False
@@ -217,7 +217,7 @@ def _is_units(rows: list[Record], reading: Reading) -> bool:
     return len(filled) > 1 and (short or (bracketed and bool(over_numbers)))
 
 
-def _find_wanted(rows: list[Record], reading: Reading) -> TableLayout:
+def _find_wanted(rows: list[Record], reading: ReadOptions) -> TableLayout:
     """For prediction: the header is the row that names the model's columns."""
     found = [reading.named(cells) for _, cells in rows]
     start = found.index(max(found)) if any(found) else _start(rows, reading)

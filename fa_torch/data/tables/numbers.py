@@ -19,7 +19,7 @@ _PARTS = (
     rf"(?:[eE][-+]?\d+)?)(?P<after> ?(?:%|{CURRENCY}|{_SHORT_UNITS})| [{_LETTERS}°][{_LETTERS}/]{{0,7}}[23]?)?$"
 )
 INFINITE = r"(?i)[-+]?(inf|infinity|∞)"
-AMBIGUOUS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # A thousand and more, or a little over one?
+AMBIGUOUS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # Such as 1,234, where the mark may be decimal or for thousands.
 
 
 def _pattern(mark: str) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from fa_torch.config.table import TableConfig
 from fa_torch.data.columns import ColumnSpec
 from fa_torch.data.tables.delimited import read_delimited
-from fa_torch.data.tables.layout import Reading
+from fa_torch.data.tables.layout import ReadOptions
 from fa_torch.data.tables.stored import read_frame, read_parquet, read_workbook
 from fa_torch.data.tables.table import Table
 from fa_torch.errors import UserError
@@ -44,7 +44,7 @@ def read_for_prediction(
 
 def _open(source: object, options: TableConfig, section: str, specs: tuple[ColumnSpec, ...] | None) -> Table:
     if isinstance(source, str | os.PathLike):
-        reading = Reading(str(source), options, section, specs)
+        reading = ReadOptions(str(source), options, section, specs)
         table = _open_file(Path(source).expanduser(), reading)
         if not len(table):
             raise reading.error("it has column names but no rows of data.")
@@ -53,10 +53,10 @@ def _open(source: object, options: TableConfig, section: str, specs: tuple[Colum
 
     if not isinstance(source, pd.DataFrame):
         raise UserError(f"A table is a path or a pandas DataFrame, not a {type(source).__name__}.")
-    return read_frame(source, Reading("the DataFrame", options, section, specs))
+    return read_frame(source, ReadOptions("the DataFrame", options, section, specs))
 
 
-def _open_file(path: Path, reading: Reading) -> Table:
+def _open_file(path: Path, reading: ReadOptions) -> Table:
     """A file's first bytes tell its format more surely than its name."""
     try:
         with path.open("rb", buffering=0) as handle:

@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from fa_torch.data.tables.body import assemble
 from fa_torch.data.tables.cells import Cells, cell_text, from_objects
-from fa_torch.data.tables.layout import HEAD_ROWS, Reading, Record, clean_name, find_layout
+from fa_torch.data.tables.layout import HEAD_ROWS, ReadOptions, Record, clean_name, find_layout
 from fa_torch.data.tables.table import Table
 
 
-def _names(labels: list[str], reading: Reading) -> list[str]:
+def _names(labels: list[str], reading: ReadOptions) -> list[str]:
     names = [clean_name(label) or f"column_{at + 1}" for at, label in enumerate(labels)]
     if reading.wanted is None and (given := reading.options.columns):
         if len(given) != len(names):
@@ -25,7 +25,7 @@ def _names(labels: list[str], reading: Reading) -> list[str]:
     return names
 
 
-def _table(names: list[str], cells: list[Cells], n_rows: int, reading: Reading, index: list[str]) -> Table:
+def _table(names: list[str], cells: list[Cells], n_rows: int, reading: ReadOptions, index: list[str]) -> Table:
     saved = frozenset([*map(clean_name, index), "Unnamed: 0"])
     rows = np.arange(1, n_rows + 1)
     return Table(reading.source, names, cells, rows, reading.options, reading.section, index=saved)
@@ -49,7 +49,7 @@ def from_series(series: Any, keep_text: bool = False) -> Cells:
     return column.dictionary_encode() if dtype.name == "category" else column
 
 
-def read_frame(frame: Any, reading: Reading) -> Table:
+def read_frame(frame: Any, reading: ReadOptions) -> Table:
     reading.check_width(frame.shape[1])
     labels = [" ".join(map(str, label)) if isinstance(label, tuple) else str(label) for label in frame.columns]
     names, dtypes = _names(labels, reading), set(frame.dtypes)
@@ -61,7 +61,7 @@ def read_frame(frame: Any, reading: Reading) -> Table:
     return _table(names, cells, len(frame), reading, [])
 
 
-def read_parquet(path: Path, reading: Reading) -> Table:
+def read_parquet(path: Path, reading: ReadOptions) -> Table:
     from pyarrow import parquet
 
     try:
@@ -79,12 +79,12 @@ def read_parquet(path: Path, reading: Reading) -> Table:
     return _table(_names(table.column_names, reading), table.columns, table.num_rows, reading, index)
 
 
-def _head(grid: list[list[Any]], reading: Reading) -> list[Record]:
+def _head(grid: list[list[Any]], reading: ReadOptions) -> list[Record]:
     rows = grid[: HEAD_ROWS + (reading.options.header_row or 0)]
     return [(at + 1, [cell_text(cell) for cell in cells]) for at, cells in enumerate(rows)]
 
 
-def _choose_sheet(grids: dict[str, list[list[Any]]], reading: Reading) -> str:
+def _choose_sheet(grids: dict[str, list[list[Any]]], reading: ReadOptions) -> str:
     """The one sheet that holds a table. A sheet of notes has a single column or a few rows."""
     given, key = reading.options.sheet, f"{reading.section}.sheet"
     if given is not None and reading.wanted is None:
@@ -107,7 +107,7 @@ def _choose_sheet(grids: dict[str, list[list[Any]]], reading: Reading) -> str:
     return given if given in best else best[0]
 
 
-def read_workbook(path: Path, reading: Reading) -> Table:
+def read_workbook(path: Path, reading: ReadOptions) -> Table:
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
     try:

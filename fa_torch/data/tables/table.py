@@ -16,8 +16,8 @@ from fa_torch.arrays import Array
 from fa_torch.config.table import TableConfig
 from fa_torch.data.columns import Columns, ColumnSpec
 from fa_torch.data.tables import faults, numbers
-from fa_torch.data.tables.cells import CellError, Cells, Typed, as_text, is_text, trim
-from fa_torch.data.tables.kinds import Kind, Request, Whole, read_column, store
+from fa_torch.data.tables.cells import CellError, Cells, TypedColumn, as_text, is_text, trim
+from fa_torch.data.tables.kinds import ColumnRequest, Kind, WholeColumn, read_column, store
 from fa_torch.errors import UserError, suggest
 
 ONE_COLUMN = "\x1f"  # The separator of a file that needs none.
@@ -69,7 +69,7 @@ class Table:
         mark = given or self.decimal or self._shown_mark(range(len(self.names))) or self._usual_mark
         shared = (tuple(options.missing), mark, self.separator, "", options.date_order)
         requests = [
-            Request(
+            ColumnRequest(
                 ColumnSpec(name, forced.get(name, "number"), *shared),
                 forced=name in forced,
                 declared=name in options.types,
@@ -100,10 +100,10 @@ class Table:
             yield replace(self, cells=cells, rows=self.rows[part], whole=self.whole or self)
 
     @cached_property
-    def _plans(self) -> dict[tuple[ColumnSpec, ...], tuple[list[int], list[Request]]]:
+    def _plans(self) -> dict[tuple[ColumnSpec, ...], tuple[list[int], list[ColumnRequest]]]:
         return {}
 
-    def _plan(self, specs: tuple[ColumnSpec, ...]) -> tuple[list[int], list[Request]]:
+    def _plan(self, specs: tuple[ColumnSpec, ...]) -> tuple[list[int], list[ColumnRequest]]:
         """Settle conventions once for all chunks. What this table proves outranks what training showed."""
         places = self.match([spec.name for spec in specs])
         numeric = [(at, spec) for at, spec in zip(places, specs, strict=True) if spec.kind == "number"]
@@ -113,8 +113,8 @@ class Table:
         for at, spec in zip(places, specs, strict=True):
             if is_text(self.cells[at]):
                 spec = replace(spec, decimal=shown or self._trusted_mark(self.cells[at], spec))
-            whole = Whole(self.cells[at], spec.missing)
-            requests.append(Request(spec, forced=True, guessed=not self.options.decimal, whole=whole))
+            whole = WholeColumn(self.cells[at], spec.missing)
+            requests.append(ColumnRequest(spec, forced=True, guessed=not self.options.decimal, whole=whole))
         return places, requests
 
     def _trusted_mark(self, cells: Cells, spec: ColumnSpec) -> str | None:
@@ -183,23 +183,23 @@ class Table:
     def _note(self, notes: Iterable[str]) -> None:
         self.notes[:] = dict.fromkeys([*self.notes, *notes])
 
-    def _read(self, places: list[int], requests: list[Request]) -> Columns:
+    def _read(self, places: list[int], requests: list[ColumnRequest]) -> Columns:
         # Each column has a row of `block`, and the numbers close up afterwards. Untouched rows cost nothing.
         slots = list(accumulate(int(ask.spec.kind != "category") for ask in requests))
         block = np.empty((slots[-1] if requests else 0, len(self)))
 
         problems: dict[int, dict[str, Array]] = {}
 
-        def read(at: int) -> Typed:
+        def read(at: int) -> TypedColumn:
             try:
                 found = read_column(self.cells[places[at]], requests[at])
                 if found.spec.kind == "category":
                     return found
                 store(found.values, found.spec, block[slots[at] - 1])
-                return Typed(found.spec, None)
+                return TypedColumn(found.spec, None)
             except CellError as error:
                 problems[at] = error.places
-                return Typed(requests[at].spec, None)
+                return TypedColumn(requests[at].spec, None)
 
         if len(self) >= _THREADED_ROWS:
             with ThreadPoolExecutor(pa.cpu_count()) as pool:

@@ -72,7 +72,7 @@ def _write(handle: BinaryIO, chunks: Iterable[Chunk], path: Path | None) -> int:
 
 
 def _header(own: list[str], extra: list[str]) -> list[str]:
-    """The further columns keep their names, and one of the table's own gives way."""
+    """The further columns keep their names, and a column of the table with such a name is renamed."""
     taken = {*own, *extra}
     names = []
     for name in own:

@@ -14,7 +14,7 @@ from fa_torch.errors import Interrupted, UserError
 from fa_torch.memory import job_memory
 from fa_torch.storage.files import write_json
 from fa_torch.study import folder as folders
-from fa_torch.study.checkpoints import named
+from fa_torch.study.checkpoints import name_stacks
 from fa_torch.study.cluster.ranks import Ranks
 from fa_torch.study.progress import ProgressListener
 from fa_torch.study.runner import train_and_merge, train_share, unfinished
@@ -44,12 +44,12 @@ class ArrayJob:
             choose_device(task.config.device)
             if (record := folders.check_same(self.folder, task.study, task.fingerprint)) is None:
                 raise UserError(f"{self.folder} no longer holds the study.")
-            plan = named(record["stacks"])
+            plan = name_stacks(record["stacks"])
             train_share(
                 task, self.folder, {name: plan[name] for name in self.stacks}, self.index, ProgressListener(), Ranks()
             )
         if not unfinished(self.folder, plan):
-            with suppress(folders.Busy), folders.locked(self.folder, wait=True):  # If busy, another job merges.
+            with suppress(folders.FolderLocked), folders.locked(self.folder, wait=True):  # If busy, another job merges.
                 if not folders.is_finished(self.folder):
                     train_and_merge(task, self.folder, plan, ProgressListener(), started)
 
@@ -60,7 +60,7 @@ class ArrayJob:
         except Interrupted as stop:
             self._record("stopped")
             if stop.number != signal.SIGTERM:  # After a pre-emption's SIGTERM, Slurm requeues the job itself.
-                signal.raise_signal(signal.SIGUSR2)  # submitit's handler is back in place, and requeues it.
+                signal.raise_signal(signal.SIGUSR2)  # submitit's handler is back in index, and requeues it.
             raise SystemExit(128 + stop.number) from None
         except Exception as error:
             self._record("failed", str(error) if isinstance(error, UserError) else repr(error))

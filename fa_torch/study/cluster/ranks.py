@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import distributed
@@ -48,8 +48,7 @@ class Ranks:
             distributed.broadcast_object_list(message, device=torch.device("cpu"))
         if message[1] is not None:
             raise UserError(message[1])
-        result: T = message[0]
-        return result
+        return cast(T, message[0])
 
     def maximum(self, value: int) -> int:
         """The largest of the ranks' values, once all of them have got here."""

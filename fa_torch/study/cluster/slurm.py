@@ -12,7 +12,7 @@ from fa_torch.config.study import Study
 from fa_torch.errors import UserError
 from fa_torch.storage.files import interpreting, read_json, write_json
 from fa_torch.study import folder as folders
-from fa_torch.study.checkpoints import Plan, named
+from fa_torch.study.checkpoints import Plan, name_stacks
 from fa_torch.study.cluster.jobs import ArrayJob
 from fa_torch.study.runner import prepare, unfinished
 from fa_torch.study.status import DELETE
@@ -74,7 +74,7 @@ def _parameters(cluster: ClusterConfig, name: str) -> dict[str, Any]:
 
 
 def _shares(folder: Path, plan: Plan, most: int) -> list[list[str]]:
-    """The unfinished stacks, dealt so that every job has some. With none left, one job merges."""
+    """The unfinished stacks, divided so that every job has some. With none left, one job merges."""
     todo = unfinished(folder, plan)
     count = max(1, min(most, len(todo)))
     return [todo[job::count] for job in range(count)]
@@ -94,11 +94,7 @@ def submit(task: Task[Any], make_task: Callable[[Study[Any]], Task[Any]], folder
     parameters = _parameters(cluster, task.study.name)
     if "%" in str(folder):
         raise UserError(f"--out {folder}: Slurm reads % in the path of a log as a pattern. Choose another folder.")
-    if (
-        task.config.device == "cuda"
-        and not cluster.gpus
-        and not any("gpu" in f"{item}" for item in cluster.options.items())
-    ):
+    if task.config.device == "cuda" and not (cluster.gpus or "gpu" in str(cluster.options)):
         raise UserError("device: cuda needs a GPU for each job. Set cluster.gpus: 1.")
     task = folders.as_started(folder, task)
     record = folders.check_same(folder, task.study, task.fingerprint)
@@ -107,7 +103,7 @@ def submit(task: Task[Any], make_task: Callable[[Study[Any]], Task[Any]], folder
     if dry_run:
         preview = _Preview(folder / "cluster")
         preview.update_parameters(**parameters)
-        plan = named(record["stacks"] if record else task.plan(cluster.jobs))
+        plan = name_stacks(record["stacks"] if record else task.plan(cluster.jobs))
         return preview.script(len(_shares(folder, plan, cluster.jobs)))
     if not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
         raise UserError("Slurm's sbatch and srun are not on this machine. Submit from a login node, or use train.")

@@ -88,8 +88,6 @@ def stack_tables(spec: FitSpec, tables: Sequence[FoldTable], real: type) -> tupl
             x[index, span[0] : span[-1] + 1, : values.shape[1]] = values
             y[index, span] = data.y[rows] if data.classes else (data.y[rows] - table.y_centre) / table.y_scale
 
-    pieces = [
-        (index, span) for index, order in enumerate(orders) for span in batches(np.arange(len(order)), x.shape[2])
-    ]
+    pieces = [(i, span) for i, order in enumerate(orders) for span in batches(np.arange(len(order)), x.shape[2])]
     each(fill, pieces, x.size * 3e-9)
     return x, y

@@ -121,11 +121,8 @@ class GradientMethod(Method):
         indices = np.searchsorted(list(firsts), [spec.fold for spec in specs])
         own_tables = [tables[index] for index in indices]
         fits = [fit for pair in zip(specs, own_tables, strict=True) for fit in [_resolved_fit(*pair)] * restarts]
-        starts = [
-            (spec.seed, start, table.features.width)
-            for spec, table in zip(specs, own_tables, strict=True)
-            for start in range(restarts)
-        ]
+        widths = {fold: spec.width for fold, spec in firsts.items()}
+        starts = [(spec.seed, start, widths[spec.fold]) for spec in specs for start in range(restarts)]
         stacked = Tables(*(torch.from_numpy(array).to(self.device) for array in (x, y, indices.repeat(restarts))))
         work = Workload(
             default_loss(bool(data.classes), data.n_out),

@@ -94,14 +94,10 @@ def leave_one_out_table(spec: FitSpec, found: OutOfFold) -> list[Element]:
 
 
 def coefficient_table(found: Coefficients) -> TextTable:
-    rows = [
-        [term, *(f"{value:.6g}" for value in row[:10])]
-        for term, row in zip(found.terms[:100], found.values, strict=False)
-    ]
+    rows = [[term, *(f"{value:.6g}" for value in found.values[at, :10])] for at, term in enumerate(found.terms[:100])]
     caption = "In the data's own units." + (" coefficients.csv has them all." if len(found.terms) > 100 else "")
-    return TextTable(
-        name="coefficients", title="Coefficients", header=["term", *found.outputs[:10]], rows=rows, caption=caption
-    )
+    header = ["term", *found.outputs[:10]]
+    return TextTable(name="coefficients", title="Coefficients", header=header, rows=rows, caption=caption)
 
 
 def importance(model: Predictor, prepared: PreparedData, test: Dataset | None) -> list[Element]:

@@ -73,11 +73,7 @@ def describe_data(spec: FitSpec) -> list[str]:
         target += f" ({_listed([f'{name}: {count:,}' for name, count in zip(data.classes, counts, strict=True)], 12)})"
         target += f"; the positive class is {data.classes[1]}" if len(data.classes) == 2 else ""
     held = f", {n_test:,} {'more' if test_file else 'of them'} set aside for the test" if n_test else ""
-    notes = [
-        f"{len(data):,} rows{held}. Target: {target}.",
-        *data.notes,
-        *(test_file.notes if test_file else ()),
-    ]
+    notes = [f"{len(data):,} rows{held}. Target: {target}.", *data.notes, *(test_file.notes if test_file else ())]
     if config.data.name != "table":
         return notes
     gaps = dict(zip(inputs.number_names, prepared.missing_counts.tolist(), strict=True))

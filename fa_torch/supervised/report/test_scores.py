@@ -100,7 +100,5 @@ def in_words(
     lead = [name for name in lead if name in found and found[name].value == found[name].value]
     lead = lead or ["accuracy" if data.classes else "rmse"]
     first = WORDS.get(lead[0], lead[0].replace("_", " "))
-    return [
-        f"{where}: {', '.join(map(described, lead))}.",
-        f"Always guessing {majority} gives {first} {number(baseline[lead[0]])}.",
-    ]
+    scores = f"{where}: {', '.join(map(described, lead))}."
+    return [scores, f"Always guessing {majority} gives {first} {number(baseline[lead[0]])}."]

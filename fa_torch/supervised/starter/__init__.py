@@ -1,5 +1,1 @@
-"""`init`: assign_roles the columns of a new table, and write a config for it."""
-
-from fa_torch.supervised.starter.config import starter
-
-__all__ = ["starter"]
+"""`init`: assign roles to the columns of a new table, and write a config for it."""

@@ -9,6 +9,7 @@ import numpy as np
 from fa_torch.arrays import Array
 from fa_torch.supervised.starter.anova import anova, one_row_each, standard_scores
 from fa_torch.supervised.starter.columns import Column, named_as_code, named_as_id, named_as_person
+from fa_torch.supervised.starter.leakage import determines
 
 _FEWEST = 8  # Values of a column, unless it is named for people.
 _MANY = 20  # Fewer values that move the target, such as the varieties in a trial, are an input.
@@ -74,9 +75,8 @@ def _as_entity(column: Column, target: Array, measured: Array, distinct_rows: Ar
 def is_nested(fine: Column, coarse: Column) -> bool:
     """Whether all rows with one value of `fine` have one value of `coarse`."""
     both = (fine.codes >= 0) & (coarse.codes >= 0)
-    codes = fine.codes[both]
-    return bool(both.sum() >= 0.9 * len(fine.filled)) and len(one_row_each(codes, coarse.codes[both])) == len(
-        np.unique(codes)
+    return bool(both.any() and both.sum() >= 0.9 * len(fine.filled)) and determines(
+        fine.codes[both], coarse.codes[both]
     )
 
 
@@ -88,11 +88,8 @@ def find_entities(columns: Sequence[Column], targets: Sequence[Column], distinct
     measured = standard_scores(numbers) if numbers else np.zeros((len(target), 1))
     for column in columns:
         fewest = 3 if _names_people(column) else _FEWEST
-        if (
-            column.is_whole
-            and fewest <= column.n_distinct < len(column.filled)
-            and column.sizes.max() < len(target) / 2
-        ):
+        repeats = column.is_whole and fewest <= column.n_distinct < len(column.filled)
+        if repeats and column.sizes.max() < len(target) / 2:
             others = [at for at, other in enumerate(numbers) if other is not column]
             own = measured[:, others] if others else np.zeros((len(target), 1))
             found += [entity] if (entity := _as_entity(column, target, own, distinct_rows)) else []

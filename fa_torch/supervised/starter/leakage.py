@@ -21,7 +21,7 @@ def correlation(x: Array, y: Array) -> float:
     return float(abs(np.corrcoef(*(values[both] / np.abs(values[both]).max() for values in (x, y)))[0, 1]))
 
 
-def _determines(codes: Array, other: Array) -> bool:
+def determines(codes: Array, other: Array) -> bool:
     """Whether rows with one code always have one value of the other."""
     values = np.empty(codes.max() + 2, dtype=other.dtype)
     values[codes] = other
@@ -34,7 +34,7 @@ def restates(column: Column, target: Column, n_inputs: int) -> bool:
     n_x, n_y = (len(np.unique(own.codes[both])) for own in (column, target))
     if min(n_x, n_y) < 2 or both.sum() < 10:
         return False
-    if n_x <= min(2 * n_y, both.sum() / 5) and _determines(column.codes[both], target.codes[both]):
+    if n_x <= min(2 * n_y, both.sum() / 5) and determines(column.codes[both], target.codes[both]):
         return True
     if column.kind == "category":
         return False
@@ -61,14 +61,14 @@ def _separates(column: Column, labels: Array, units: Array) -> str | None:
         return _surprisal(sides[rows][one_row_each(units[rows], sides[rows])], free) > _SURPRISAL
 
     def divides_classes(flags: Array) -> bool:
-        return _determines(labels, flags) and beyond_chance(flags.astype(np.int64), 1)
+        return determines(labels, flags) and beyond_chance(flags.astype(np.int64), 1)
 
     if divides_classes(~present):
         return "whether it is missing gives the class away"
     if not present.any():
         return None
     n_levels = column.n_distinct + (not present.all())
-    if n_levels <= max(n_classes, len(codes) / 5) and _determines(codes, labels):
+    if n_levels <= max(n_classes, len(codes) / 5) and determines(codes, labels):
         in_order = np.count_nonzero(np.diff(labels[present][np.argsort(codes[present])])) < n_classes
         is_range = column.kind != "category" and in_order and n_levels > 2 * n_classes
         if not is_range and beyond_chance(labels, n_levels):
@@ -79,9 +79,9 @@ def _separates(column: Column, labels: Array, units: Array) -> str | None:
     if (is_amount or n_classes == 2 or min(usual.sum(), (~usual).sum()) >= 50) and present.mean() > 0.5:
         flags = np.zeros(len(codes), dtype=np.int64)
         flags[present] = usual
-        if _determines(labels[present], usual) and beyond_chance(flags, 1, present):
+        if determines(labels[present], usual) and beyond_chance(flags, 1, present):
             return "one of its values gives the class away"
-    if column.kind == "category" or present.mean() < 0.5 or not _determines(codes[present], labels[present]):
+    if column.kind == "category" or present.mean() < 0.5 or not determines(codes[present], labels[present]):
         return None
     changes = np.count_nonzero(np.diff(labels[present][np.argsort(codes[present])]))
     return _BY_RANGE if changes == n_classes - 1 and beyond_chance(labels, n_classes, present) else None

@@ -16,6 +16,7 @@ from fa_torch.supervised.starter.entities import find_entities, is_code, is_nest
 from fa_torch.supervised.starter.leakage import correlation, find_leaks, restates
 
 _LABEL_WORDS = {"class", "label", "type", "species", "category", "digit", "cluster", "variety", "kind", "group"}
+_BIRTH_WORDS = {"birth", "dob", "born", "birthday", "birthdate"}
 _QUANTITIES = {"x", "t", "time", "year", "month", "week", "day", "hour", "minute", "second", "step", "age", "dose"}
 
 
@@ -64,20 +65,13 @@ def _ids_of_copies(columns: list[Column], targets: list[Column]) -> list[Column]
 
 def _time_column(columns: list[Column], group: Column | None) -> Column | None:
     """The fullest date, preferring one that changes within a group, as a visit's does and a birthday does not."""
-    dates = [
-        column
-        for column in columns
-        if column.kind == "date" and column.n_distinct >= 12 and len(column.filled) >= len(column.values) / 2
-    ]
-    return max(
-        dates,
-        key=lambda date: (
-            not {"birth", "dob", "born", "birthday", "birthdate"} & set(words(date.name)),
-            group is None or not is_nested(group, date),
-            round(len(date.filled) / len(date.values), 1),
-        ),
-        default=None,
-    )
+
+    def preference(date: Column) -> tuple[bool, bool, float]:
+        changes = group is None or not is_nested(group, date)
+        return not _BIRTH_WORDS & set(words(date.name)), changes, round(len(date.filled) / len(date.values), 1)
+
+    dates = [column for column in columns if column.kind == "date" and column.n_distinct >= 12]
+    return max((date for date in dates if len(date.filled) >= len(date.values) / 2), key=preference, default=None)
 
 
 def _units(group: Column | None, columns: list[Column]) -> Array:
