@@ -89,7 +89,9 @@ def as_network(module: nn.Module) -> Network | None:
     layers = [part for part in parts[::2] if isinstance(part, nn.Linear) and _computes_as(part, nn.Linear)]
     if len(parts) != 2 * len(layers) - 1 or not all(_computes_as(part, nn.ReLU) for part in parts[1::2]):
         return None
-    if has_hooks(module) or any(part._buffers or "weight" not in part._parameters for part in layers):
+    if has_hooks(module) or any(part._buffers for part in (module, *layers)):
+        return None
+    if any("weight" not in layer._parameters for layer in layers):  # It is computed, as by a parametrisation.
         return None
     expected = [p for layer in layers for p in (layer.weight, layer.bias) if p is not None]
     plain = (

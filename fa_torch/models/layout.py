@@ -14,6 +14,10 @@ from fa_torch.arrays import Array
 _ALIGN = 16  # Each block starts on a cache line. The gaps hold zeros, and no update changes a zero there.
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 class Block(NamedTuple):
     start: int
     shape: tuple[int, ...]
@@ -40,12 +44,12 @@ class Layout:
         flat = torch.zeros(self.size, dtype=dtype, device=device)
         for view, tensor in zip(self.views(flat), tensors, strict=True):
             if tensor is not None:
-                view.copy_(tensor)
+                view.copy_(as_real(tensor.to_dense() if tensor.is_sparse else tensor))
         return flat
 
     @torch.no_grad()
     def unpack(self, flat: Tensor, tensors: Iterable[Tensor]) -> None:
-        for view, tensor in zip(self.views(flat), tensors, strict=True):
+        for view, tensor in zip(self.views(flat), map(as_real, tensors), strict=True):
             # A large integer was rounded when it was packed, so an unchanged one is not written back.
             if tensor.is_floating_point() or not torch.equal(view, tensor.to(view)):
                 tensor.copy_(view)
@@ -72,4 +76,4 @@ def penalised_parameters(module: nn.Module) -> list[Tensor]:
 
 def module_layout(module: nn.Module) -> Layout:
     penalised = {id(p) for p in penalised_parameters(module) if p.requires_grad}
-    return Layout((tuple(tensor.shape), id(tensor) in penalised) for tensor in module_tensors(module))
+    return Layout((tuple(as_real(tensor).shape), id(tensor) in penalised) for tensor in module_tensors(module))

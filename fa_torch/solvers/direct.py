@@ -16,8 +16,16 @@ from fa_torch.solvers.fits import FAILURES, fit_classes, fit_regression
 
 
 @torch.no_grad()
-def fit_layer(layer: nn.Linear, x: Array, y: Array, classify: bool, fit: FitConfig, wanted: str | torch.device) -> None:
-    """x: (N, D) and y: (N, K), both float64. Classes are 0, 1, ..."""
+def fit_layer(
+    layer: nn.Linear,
+    x: Array,
+    y: Array,
+    classify: bool,
+    fit: FitConfig,
+    wanted: str | torch.device,
+    weights: Array | None = None,
+) -> None:
+    """x: (N, D) and y: (N, K), both float64. Classes are 0, 1, ... weights: (N,) with mean 1, for regression."""
     (n_rows, n_in), intercept = x.shape, layer.bias is not None
     inputs = number_columns(x, [f"column {place} of x" for place in range(n_in)])
     targets = number_columns(y, ["y"] * y.shape[1])
@@ -30,6 +38,8 @@ def fit_layer(layer: nn.Linear, x: Array, y: Array, classify: bool, fit: FitConf
 
     def make(rows: slice) -> Tensor:
         chunk = np.column_stack([np.ones(len(x[rows])), x[rows] - shift, y[rows] - y_shift])
+        if weights is not None:
+            chunk *= np.sqrt(weights[rows, None])
         return torch.from_numpy(chunk).to(device)
 
     chunks = Chunks.of(n_rows, 1 + n_in + y.shape[1], make, device, layer.out_features)

@@ -61,7 +61,7 @@ def train_and_merge(task: Task[Any], folder: Path, plan: Plan, listener: Progres
 
 def _is_data_parallel(task: Task[Any], ranks: Ranks) -> bool:
     if ranks.size > 1 and task.config.parallel == "data" and not task.supports_data_parallel:
-        raise UserError("parallel: data needs supervised gradient training, without buffers. Set parallel: members.")
+        raise UserError("parallel: data needs supervised gradient training. Set parallel: members.")
     wanted = task.config.parallel == "data" or (task.config.parallel == "auto" and len(task.members) == 1)
     return ranks.size > 1 and wanted and task.supports_data_parallel
 

@@ -9,6 +9,7 @@ import site
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,7 +57,7 @@ def named_code(study: Study[Any], submitting: bool = False) -> list[Code]:
     for name in import_keys(type(study.config)):
         section, _, short = name.rpartition(".")
         for setting in study.settings:
-            part = getattr(setting.config, section)
+            part = attrgetter(section)(setting.config)
             if ":" in (getattr(part, short) or ""):  # A plain Gymnasium ID imports no module of the config's choice.
                 found.append(Code(getattr(part, short), part.kwargs))
     if submitting and ((cluster := study.config.cluster).setup or cluster.options):

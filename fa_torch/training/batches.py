@@ -7,14 +7,14 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fa_torch.arrays import Array
 from fa_torch.compiled.jit import kernel
 from fa_torch.compiled.streams import shuffle, stream_keys
 from fa_torch.compiled.threads import n_threads, spread
 from fa_torch.config.fit import FitConfig
-from fa_torch.training.engines.base import Engine, Tables, Workload
+from fa_torch.training.engines.base import Engine, StateDict, Tables
 from fa_torch.training.schedules import Schedules
 
 SLICE_SECONDS = 0.25  # Of one call to an engine, so that signals and checkpoints never wait long.
@@ -34,12 +34,6 @@ class BatchPlan(NamedTuple):
     shuffled: bool
     steps_per_epoch: int
     fewest_rows: int  # A smaller last batch is left out.
-
-
-def fewest_rows(work: Workload) -> int:
-    """Batch normalisation cannot train on a single row."""
-    parts = work.modules[0].modules() if work.network is None else ()
-    return 2 if any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in parts) else 1
 
 
 @kernel
@@ -82,7 +76,7 @@ class TableBatches:
         """fits and seeds: each member's. steps_before: where the schedule of step sizes begins."""
         self.tables, self.counts, self._fits, self._steps_before = tables, counts, fits, steps_before
         most = int(counts.train.max())
-        self._size = most if fits[0].batch_size == "full" else min(most, fits[0].batch_size)
+        self._size = most if fits[0].batch_size == "full" else min(most, fits[0].batch_size * fits[0].accumulate)
         self._plan = BatchPlan(fits[0].shuffle, -(-most // self._size), fewest_rows)
         self._keys, self._schedules = stream_keys(seeds, "order"), self._make_schedules()
         self._measured_step_seconds = 0.0
@@ -103,6 +97,12 @@ class TableBatches:
     @property
     def epochs_done(self) -> float:
         return self.step / self._plan.steps_per_epoch
+
+    def state_dict(self) -> StateDict:
+        return {"step": torch.tensor([self.step])}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.step = int(state["step"][0])
 
     def rows(self, split: Split, members: Array | bool = True, most: int | None = None) -> Tensor:
         """(M, n) each member's rows of one kind, padded with -1. Members that are not flagged have none."""

@@ -1,22 +1,33 @@
 """What the loop does between epochs: curves, restarts, stopping rules and averaging, each for every member alone."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from math import ceil
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fa_torch.arrays import Array
 from fa_torch.config.fit import FitConfig
+from fa_torch.training.batches import TableBatches
 from fa_torch.training.engines.base import Engine
+from fa_torch.training.engines.module import ModuleEngine
 from fa_torch.training.loop import Callback, TrainingLoop
+from fa_torch.training.losses import RowLoss
 from fa_torch.training.optimizers import add_penalty_gradient, penalty
 
 CURVE_POINTS = 100
 _NEVER = 2**62
 _PROBE_ROWS = 512
 _BLOW_UP = 1e4
+Score = Callable[[TrainingLoop], Array]  # (M,), after an epoch.
+
+
+def curve_epochs(epochs: int) -> Array:
+    """At most CURVE_POINTS, evenly spaced up to the last."""
+    return np.unique(np.linspace(0, epochs, CURVE_POINTS + 1)[1:].round().clip(1)).astype(int)
 
 
 class LossCurves(Callback):
@@ -24,8 +35,8 @@ class LossCurves(Callback):
 
     per_member = ("train_loss", "valid_loss")
 
-    def __init__(self, n_members: int, epochs: int, n_points: int = CURVE_POINTS) -> None:
-        self.epochs = np.unique(np.linspace(0, epochs, n_points + 1)[1:].round().clip(1)).astype(int)
+    def __init__(self, n_members: int, epochs: int) -> None:
+        self.epochs = curve_epochs(epochs)
         self.train_loss, self.valid_loss = np.full((2, n_members, len(self.epochs)), np.nan)
 
     def points_reached(self, epoch: int) -> int:
@@ -46,7 +57,7 @@ class LossCurves(Callback):
         trained = loop.engine.row_count.cpu().numpy() > 0
         self.train_loss[:, point] = loop.engine.take_training_loss().cpu().numpy()
         loop.mark_diverged(trained & ~np.isfinite(self.train_loss[:, point]))
-        if loop.batches.counts.valid.any():
+        if loop.table_batches.counts.valid.any():
             self.valid_loss[:, point] = loop.mean_loss("valid", trained)
         if point > 0 and not loop.running.all():
             for curve in (self.train_loss, self.valid_loss):
@@ -102,16 +113,17 @@ class Restarts(Callback):
 
 
 class EarlyStopping(Callback):
-    """Stop a member after `patience` epochs without a lower score, and end with the weights that had its lowest."""
+    """Stop a member after `patience` epochs without a better score, and end with the weights that had its best."""
 
     per_member = ("patience", "best_score", "best_epoch", "best_weights")
 
-    def __init__(self, engine: Engine, patience: Array, score: Callable[[TrainingLoop], Array]) -> None:
+    def __init__(self, engine: Engine, patience: Array, score: Score, maximise: bool = False) -> None:
+        self._sign = -1 if maximise else 1
         self.patience, self._score, self.best_weights = patience, score, engine.get_weights().clone()
         self.best_score, self.best_epoch = np.full(len(engine), np.inf), np.zeros(len(engine), dtype=np.int64)
 
     def on_epoch_end(self, loop: TrainingLoop) -> None:
-        score = self._score(loop)
+        score = self._sign * self._score(loop)
         improved = loop.running & (score < self.best_score)
         self.best_score[improved], self.best_epoch[improved] = score[improved], loop.epoch
         if loop.engine.device.type != "cpu":
@@ -127,7 +139,24 @@ class EarlyStopping(Callback):
 
 
 def held_out_loss(loop: TrainingLoop) -> Array:
-    return loop.mean_loss("held_out", loop.running)
+    """Or the training loss if no rows are held out. Validation rows must not steer training."""
+    return loop.mean_loss("held_out" if loop.table_batches.counts.held_out.any() else "train", loop.running)
+
+
+class StepSchedulers(Callback):
+    """Step a user's scheduler after each epoch. ReduceLROnPlateau is given the score."""
+
+    def __init__(self, score: Score) -> None:
+        self._score = score
+
+    def on_epoch_end(self, loop: TrainingLoop) -> None:
+        assert isinstance(loop.engine, ModuleEngine)
+        scores = cache(lambda: self._score(loop))
+        for m in np.flatnonzero(loop.running):
+            if isinstance(scheduler := loop.engine.learners[m].scheduler, ReduceLROnPlateau):
+                scheduler.step(float(scores()[m]))
+            elif scheduler:
+                scheduler.step()
 
 
 class GradientTolerance(Callback):
@@ -139,7 +168,7 @@ class GradientTolerance(Callback):
         self.tolerance = tolerance
 
     def on_epoch_end(self, loop: TrainingLoop) -> None:
-        gradient = loop.engine.gradient(loop.batches.tables, loop.batches.rows("train"))
+        gradient = loop.engine.gradient(loop.table_batches.tables, loop.table_batches.rows("train"))
         add_penalty_gradient(gradient, *_penalised_weights(loop.engine))
         loop.running &= ~(gradient.norm(dim=1).cpu().numpy() < self.tolerance)
 
@@ -185,23 +214,27 @@ class BlowUpCheck(Callback):
         return _NEVER
 
     def on_train_end(self, loop: TrainingLoop) -> None:
-        tables, counts = loop.batches.tables, loop.batches.counts.train.clip(max=_PROBE_ROWS)
+        tables, counts = loop.table_batches.tables, loop.table_batches.counts.train.clip(max=_PROBE_ROWS)
         squares = np.square(tables.y[:, :_PROBE_ROWS].cpu().numpy(), dtype=np.float64).sum(axis=2).cumsum(axis=1)
         limit = _BLOW_UP * np.maximum(self.first_loss, squares[tables.source.cpu().numpy(), counts - 1] / counts)
         loop.mark_diverged(~(loop.mean_loss("train", most_rows=_PROBE_ROWS) <= limit + 1e-6))
 
 
 def callbacks_for(
-    fits: Sequence[FitConfig], loop: TrainingLoop, score: Callable[[TrainingLoop], Array] = held_out_loss
+    fits: Sequence[FitConfig], loop: TrainingLoop, score: Score = held_out_loss, maximise: bool = False
 ) -> list[Callback]:
     """Those that the keys of `fit` ask for. fits: one for each start of each member. score: what patience watches."""
     fit, engine, callbacks = fits[0], loop.engine, list[Callback]()
     if fit.restarts > 1:
         callbacks.append(Restarts(len(fits) // fit.restarts, fit.restart_epochs))
+    if (own := engine.work.optimizer.own) and own.scheduler and own.scheduler_every == "epoch":
+        callbacks.append(StepSchedulers(score))
     if fit.patience:
-        callbacks.append(EarlyStopping(engine, np.array([own.patience for own in fits]), score))
-    if any(own.grad_tol for own in fits):
-        callbacks.append(GradientTolerance(np.array([own.grad_tol or 0.0 for own in fits])))
+        callbacks.append(EarlyStopping(engine, np.array([one.patience for one in fits]), score, maximise))
+    if any(one.grad_tol for one in fits):
+        callbacks.append(GradientTolerance(np.array([one.grad_tol or 0.0 for one in fits])))
     if fit.average:
         callbacks.append(WeightAveraging(engine, fit.epochs, fit.average))
-    return [*callbacks, BlowUpCheck(loop)]
+    if isinstance(engine.work.loss, RowLoss) and isinstance(loop.batches, TableBatches):
+        callbacks.append(BlowUpCheck(loop))  # A user's loss has no known scale.
+    return callbacks

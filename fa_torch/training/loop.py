@@ -1,7 +1,7 @@
 """The one training loop, for a stack of one model or of thousands."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -9,6 +9,20 @@ import torch
 from fa_torch.arrays import Array
 from fa_torch.training.batches import Split, TableBatches
 from fa_torch.training.engines.base import Engine, StateDict
+
+
+class Batches(Protocol):
+    """Where the loop's steps come from: rows in memory, or a user's DataLoader."""
+
+    @property
+    def epochs_done(self) -> float: ...
+
+    def train(self, engine: Engine, running: Array, until_epoch: int) -> bool:
+        """Train the running members for a slice of time. Returns whether that epoch is now complete."""
+
+    def state_dict(self) -> StateDict: ...
+
+    def load_state_dict(self, state: StateDict) -> None: ...
 
 
 class Callback:
@@ -29,7 +43,7 @@ class TrainingLoop:
 
     per_member = ("running", "diverged", "epochs_trained")
 
-    def __init__(self, engine: Engine, batches: TableBatches, epochs: int, callbacks: Sequence[Callback] = ()) -> None:
+    def __init__(self, engine: Engine, batches: Batches, epochs: int, callbacks: Sequence[Callback] = ()) -> None:
         self.engine, self.batches, self.epochs, self.callbacks = engine, batches, epochs, callbacks
         self.running = np.ones(len(engine), dtype=bool)  # A callback stops a member by clearing its flag.
         self.diverged = np.zeros(len(engine), dtype=bool)
@@ -62,9 +76,15 @@ class TrainingLoop:
     def progress(self) -> float:
         return 1.0 if self.finished else min(0.999, self.batches.epochs_done / self.epochs)
 
+    @property
+    def table_batches(self) -> TableBatches:
+        assert isinstance(self.batches, TableBatches), "this callback needs rows that are in memory"
+        return self.batches
+
     def mean_loss(self, split: Split, members: Array | bool = True, most_rows: int | None = None) -> Array:
         """(M,), NaN for members that are not flagged."""
-        return self.engine.evaluate(self.batches.tables, self.batches.rows(split, members, most_rows)).cpu().numpy()
+        batches = self.table_batches
+        return self.engine.evaluate(batches.tables, batches.rows(split, members, most_rows)).cpu().numpy()
 
     def mark_diverged(self, members: Array) -> None:
         self.diverged |= members
@@ -82,7 +102,8 @@ class TrainingLoop:
         if (n_starts := len(self.engine) // len(state["running"])) > 1:
             firsts = list(range(0, len(self.engine), n_starts))
             state = {name: values[firsts] for name, values in self.member_state().items()} | state
-            self.engine, self.batches = type(self.engine)(self.engine.work.subset(firsts)), self.batches.subset(firsts)
+            self.engine = type(self.engine)(self.engine.work.subset(firsts))
+            self.batches = self.table_batches.subset(firsts)
         self.engine.load_state_dict(state)
         for holder in self._holders():
             for name in state.keys() & holder.per_member:
@@ -90,8 +111,9 @@ class TrainingLoop:
                 setattr(holder, name, values.to(self.engine.device) if on_device else values.cpu().numpy())
 
     def state_dict(self) -> StateDict:
-        return self.member_state() | {"step": torch.tensor([self.batches.step])}
+        return self.member_state() | self.batches.state_dict()
 
     def load_state_dict(self, state: StateDict) -> None:
-        self.load_member_state({name: values for name, values in state.items() if name != "step"})
-        self.batches.step = int(state["step"][0])
+        position = self.batches.state_dict().keys()
+        self.load_member_state({name: values for name, values in state.items() if name not in position})
+        self.batches.load_state_dict(state)

@@ -1,10 +1,11 @@
 """SGD and Adam with penalties: their settings, and their step for a whole stack at once."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Generic, Literal, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from fa_torch.config.fit import FitConfig
 
@@ -14,31 +15,42 @@ Value = TypeVar("Value", float, Tensor)
 class Hyperparameters(NamedTuple, Generic[Value]):
     """Numbers for one member, or (M, 1) tensors for a stack."""
 
+    lr: Value  # Before any schedule.
     l1: Value
     l2: Value
     weight_decay: Value
     momentum: Value  # Adam's first beta.
     beta2: Value
     eps: Value
+    clip_norm: Value  # 0 for no clipping.
 
     @property
     def is_penalised(self) -> bool:
         return bool(self.l1 or self.l2 or self.weight_decay)
 
 
+class TorchOptimizer(NamedTuple):
+    """What a user brings from torch.optim. Each member gets objects of its own."""
+
+    make: Callable[[list[Tensor], float], torch.optim.Optimizer] | None = None  # From the parameters and fit.lr.
+    scheduler: Callable[[torch.optim.Optimizer], LRScheduler] | None = None
+    scheduler_every: Literal["epoch", "step"] = "epoch"
+
+
 class OptimizerSpec(NamedTuple):
     method: Literal["sgd", "adam"]
     hyperparameters: list[Hyperparameters[float]]  # Each member's.
+    own: TorchOptimizer | None = None
 
     @classmethod
-    def of(cls, fits: Iterable[FitConfig]) -> Self:
+    def of(cls, fits: Iterable[FitConfig], own: TorchOptimizer | None = None) -> Self:
         """From each member's settings, whose penalties are numbers by now."""
         values, adam = [], True
         for fit in fits:
             adam, (l1, l2) = fit.method == "adam", fit.penalties(1, linear_classifier=False)
-            momentum = fit.beta1 if adam else fit.momentum
-            values.append(Hyperparameters(l1, l2, fit.weight_decay, momentum, fit.beta2, fit.eps))
-        return cls("adam" if adam else "sgd", values)
+            momentum, clip = fit.beta1 if adam else fit.momentum, fit.clip_norm or 0.0
+            values.append(Hyperparameters(fit.lr, l1, l2, fit.weight_decay, momentum, fit.beta2, fit.eps, clip))
+        return cls("adam" if adam else "sgd", values, own)
 
     def as_tensors(self, device: torch.device) -> Hyperparameters[Tensor]:
         table = torch.tensor(self.hyperparameters, dtype=torch.float64, device=device)
@@ -54,9 +66,9 @@ class OptimizerState(NamedTuple):
 def torch_optimizer(parameters: list[Tensor], method: str, hyper: Hyperparameters[float]) -> torch.optim.Optimizer:
     """Without the penalties and the weight decay, which spare intercepts."""
     if method == "sgd":
-        return torch.optim.SGD(parameters, momentum=hyper.momentum)
+        return torch.optim.SGD(parameters, hyper.lr, momentum=hyper.momentum)
     fused = all(p.is_floating_point() and p.is_contiguous() for p in parameters)
-    return torch.optim.Adam(parameters, betas=(hyper.momentum, hyper.beta2), eps=hyper.eps, fused=fused)
+    return torch.optim.Adam(parameters, hyper.lr, (hyper.momentum, hyper.beta2), hyper.eps, fused=fused)
 
 
 def penalty(weights: Tensor, l1: Tensor | float, l2: Tensor | float) -> Tensor:
@@ -66,6 +78,12 @@ def penalty(weights: Tensor, l1: Tensor | float, l2: Tensor | float) -> Tensor:
 
 def add_penalty_gradient(gradient: Tensor, weights: Tensor, l1: Tensor, l2: Tensor) -> Tensor:
     return gradient.addcmul_(weights, (2 * l2).to(weights)).addcmul_(weights.sign(), l1.to(weights))
+
+
+def clip_gradient(gradient: Tensor, clip_norm: Tensor) -> None:
+    """torch's clip_grad_norm_, for each member alone."""
+    factor = clip_norm / (torch.linalg.vector_norm(gradient, dim=1, keepdim=True) + 1e-6)
+    gradient.mul_(torch.where(clip_norm > 0, factor.clamp(max=1), 1.0).to(gradient))
 
 
 def adam_step(

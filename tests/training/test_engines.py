@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 from fa_torch.config.fit import FitConfig
@@ -16,6 +17,7 @@ from fa_torch.training.engines import cuda_graph
 from fa_torch.training.engines.base import Tables, Workload
 from fa_torch.training.engines.select import make_engine, select_engine
 from fa_torch.training.engines.stacked import StackedNetworks
+from fa_torch.training.inputs import Batch
 from fa_torch.training.loop import TrainingLoop
 from fa_torch.training.losses import RowLoss
 from fa_torch.training.optimizers import OptimizerSpec
@@ -24,7 +26,7 @@ NETWORK = Network((3, 7, 2))
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 OPTIONS = [
     {"method": "sgd", "momentum": 0.9, "schedule": "cosine", "l1": 1e-3},
-    {"patience": 3, "schedule": "inverse"},
+    {"patience": 3, "clip_norm": 0.7, "schedule": "inverse"},
     {"restarts": 3, "restart_epochs": 2, "l2": 0.01},
     {"average": 0.5, "grad_tol": 0.6},
 ]
@@ -34,9 +36,12 @@ ENGINES = ["numba", "stacked", "stacked modules", "module", "module modules"]  #
 def build(engine, loss, fits, starts, device=CPU):
     weights = torch.tensor(np.array([NETWORK.initial(*start) for start in starts]))
     work = Workload(loss, OptimizerSpec.of(fits), device, "float64", seeds=[seed for seed, _ in starts])
+    n_targets = 1 if loss.function is losses.cross_entropy else 2
     if engine.endswith("modules"):
         modules = [NETWORK.module(own.clone()) for own in weights]
-        work = replace(work, modules=modules, example=torch.ones(2, 3, dtype=torch.float64))
+        work = replace(
+            work, modules=modules, example=Batch(torch.ones(2, 3).double(), torch.ones(2, n_targets).double(), 2)
+        )
     else:
         work = replace(work, network=NETWORK, initial_weights=weights)
     return make_engine(work, engine.split()[0])
@@ -105,14 +110,14 @@ def test_any_engine_resumes_what_another_began(options, monkeypatch):
     "loss",
     [
         *(RowLoss(f, chosen) for f in (losses.squared, losses.logistic, losses.huber) for chosen in (False, True)),
-        RowLoss(losses.softmax),
+        RowLoss(losses.cross_entropy),
     ],
 )
 def test_each_operation_of_an_engine_agrees_on_each_loss(engine, loss):
     rng = np.random.default_rng(1)
     x, y = 4 * rng.normal(size=(2, 9, 3)), np.stack([rng.random((2, 9)), rng.integers(2, size=(2, 9))], axis=-1)
     tables = Tables(
-        torch.tensor(x), torch.tensor(y[..., 1:] if loss.function is losses.softmax else y), torch.arange(2)
+        torch.tensor(x), torch.tensor(y[..., 1:] if loss.function is losses.cross_entropy else y), torch.arange(2)
     )
     rows = torch.tensor([[[3, 1, 8, 0], [2, 5, -1, -1]], [[-1] * 4, [7, 6, 4, -1]]], dtype=torch.int32)
     found = []
@@ -157,7 +162,7 @@ def test_an_engine_is_refused_for_work_that_takes_no_gradient_steps(train):
 
 
 @pytest.mark.parametrize("method", ["sgd", "adam"])
-@pytest.mark.parametrize("loss", [losses.squared, losses.logistic, losses.softmax])
+@pytest.mark.parametrize("loss", [losses.squared, losses.logistic, losses.cross_entropy])
 def test_the_gpu_step_keeps_every_tensor_on_its_device_and_never_reads_one_back(method, loss):
     # A meta tensor has no values to read, and mixing it with a CPU tensor is an error.
     network, optimizer = Network((3, 7, 1)), OptimizerSpec.of([FitConfig(method=method, l1=0.1, l2=0.1)] * 2)
@@ -199,3 +204,52 @@ def test_resuming_on_cuda_changes_nothing(monkeypatch):
         first.advance()
     second.load_state_dict(first.state_dict())
     assert torch.equal(finish(second)["weights"], whole["weights"])
+
+
+class Counter(nn.Linear):
+    def forward(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        return super().forward(x) * self.calls
+
+
+def layers(*middle):
+    return lambda: nn.Sequential(nn.Linear(3, 4, bias=False), *(make() for make in middle), nn.Linear(4, 2))
+
+
+def module_work(make, loss, seeds=(5, 6, 5)):
+    modules = [(torch.manual_seed(start), make().double())[1] for start in range(len(seeds))]
+    fits = [FitConfig(lr=0.01 * (m + 1), weight_decay=0.1, clip_norm=1.0 * m or None) for m in range(len(seeds))]
+    example = Batch(torch.randn(2, 3).double(), torch.randn(2, 2).double(), 2)
+    return Workload(loss, OptimizerSpec.of(fits), CPU, "float64", modules=modules, example=example, seeds=seeds)
+
+
+@pytest.mark.parametrize("loss", [RowLoss(losses.squared), losses.UserLoss(lambda a, b: (a - b).std())])
+@pytest.mark.parametrize(
+    "make",
+    [
+        layers(lambda: nn.BatchNorm1d(4), nn.Dropout, nn.Tanh, lambda: nn.Dropout(0.2)),
+        layers(lambda: nn.Unflatten(1, (2, 2)), nn.Dropout1d, lambda: nn.Conv1d(2, 2, 1), nn.Flatten),
+        layers(lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), lambda: nn.LayerNorm(4)),
+    ],
+)
+def test_stacked_modules_draw_and_normalise_as_each_member_would_alone(make, loss):
+    rng, found = torch.Generator().manual_seed(0), []
+    tables = Tables(*(torch.randn(2, 9, n, generator=rng).double() for n in (3, 2)), torch.tensor([0, 1, 1]))
+    rows = torch.stack([torch.randperm(9, generator=rng)[:5] for _ in range(12)]).view(3, 4, 5).int()
+    rows[0, 1, 3:] = rows[1, 2] = -1
+    for name in ("stacked", "module"):
+        engine = make_engine(module_work(make, loss), name)
+        engine.train(tables, rows, torch.full((3, 4), 0.05, dtype=torch.float64))
+        scores = engine.evaluate(tables, rows[:, 1]), engine.gradient(tables, rows[:, 0]), engine.take_training_loss()
+        found.append((engine.get_weights(), engine.predict(tables, rows[:, 0]), *scores))
+    assert_close(*found, rtol=1e-8, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [(lambda: Counter(3, 2), "state in its attributes"), (layers(nn.AlphaDropout), "vmap cannot batch")],
+)
+def test_a_module_that_vmap_would_change_trains_one_member_at_a_time(make, reason):
+    assert select_engine(module_work(make, RowLoss(losses.squared))).name == "module"
+    with pytest.raises(ValueError, match=reason):
+        select_engine(module_work(make, RowLoss(losses.squared)), "stacked")

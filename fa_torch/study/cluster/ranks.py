@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -63,6 +64,12 @@ class Ranks:
         self.maximum(0)
 
 
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+    time.sleep(0.1)  # gloo's threads need the GIL to free their last tensors, and abort once Python is finalising.
+
+
 def join(device: str) -> Ranks:
     """gloo carries control messages and CPU gradients, and NCCL the gradients on GPUs."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
@@ -71,5 +78,5 @@ def join(device: str) -> Ranks:
     if not distributed.is_initialized():
         gpus = device != "cpu" and torch.cuda.is_available() and distributed.is_nccl_available()
         distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=_TIMEOUT)
-        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+        atexit.register(_leave)
     return Ranks(distributed.get_rank(), distributed.get_world_size())

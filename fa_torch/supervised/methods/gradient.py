@@ -24,11 +24,12 @@ from fa_torch.supervised.methods.fold_tables import FoldTable, fold_table, stack
 from fa_torch.supervised.methods.gradient_stack import GradientStack
 from fa_torch.supervised.prepared import FitSpec, one_per_setting
 from fa_torch.training.engines.base import Tables, Workload
-from fa_torch.training.losses import default_loss
+from fa_torch.training.inputs import Batch
+from fa_torch.training.losses import RowLoss, cross_entropy, squared
 from fa_torch.training.optimizers import OptimizerSpec
 
 # The members of a stack agree on these keys of `fit`. The others may differ.
-_SHARED_KEYS = ("method", "batch_size", "epochs", "shuffle", "restarts", "restart_epochs", "average")
+_SHARED_KEYS = ("method", "batch_size", "epochs", "accumulate", "shuffle", "restarts", "restart_epochs", "average")
 _CPU_STACK_BYTES = 2**26
 _MOST_CPU_MEMBERS = 500
 
@@ -81,7 +82,6 @@ class GradientMethod(Method):
         if spec.config.model.name == "custom":
             first, second = (_custom_start(spec, width, start) for start in (0, 1))
             require_registered(first, second)
-            self.supports_data_parallel &= not list(first.buffers())  # Ranks' would differ.
         require_memory(
             sum(self._bytes(spec)), f"One member with {width:,} features", "Use a smaller model, or fewer restarts."
         )
@@ -123,13 +123,14 @@ class GradientMethod(Method):
         fits = [fit for pair in zip(specs, own_tables, strict=True) for fit in [_resolved_fit(*pair)] * restarts]
         widths = {fold: spec.width for fold, spec in firsts.items()}
         starts = [(spec.seed, start, widths[spec.fold]) for spec in specs for start in range(restarts)]
-        stacked = Tables(*(torch.from_numpy(array).to(self.device) for array in (x, y, indices.repeat(restarts))))
+        inputs, targets, source = (torch.from_numpy(a).to(self.device) for a in (x, y, indices.repeat(restarts)))
         work = Workload(
-            default_loss(bool(data.classes), data.n_out),
+            RowLoss(cross_entropy if data.classes else squared),
             OptimizerSpec.of(fits),
             self.device,
             config.precision,
-            example=stacked.x[0, :2],
+            example=Batch(inputs[0, :2], targets[0, :2], 2),
+            accumulated_rows=config.fit.accumulated_rows,
             seeds=[seed for seed, _, _ in starts],
             data_parallel=data_parallel,
         )
@@ -141,7 +142,7 @@ class GradientMethod(Method):
             drawn = {start: network.initial(*start).astype(x.dtype) for start in set(starts)}
             weights = torch.from_numpy(np.array([drawn[start] for start in starts]))
             work = replace(work, network=network, initial_weights=weights)
-        return GradientStack(specs, own_tables, work, stacked, fits)
+        return GradientStack(specs, own_tables, work, Tables(inputs, targets, source), fits)
 
     def model(self, spec: FitSpec, result: FitResult) -> FittedModel:
         """The scaling of terms and targets is folded into the module."""

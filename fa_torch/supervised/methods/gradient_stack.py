@@ -14,7 +14,7 @@ from fa_torch.supervised.methods.base import STORED_AS, sums_on_rows
 from fa_torch.supervised.methods.fold_tables import FoldTable
 from fa_torch.supervised.prepared import FitSpec
 from fa_torch.training import batches
-from fa_torch.training.batches import RowCounts, TableBatches, fewest_rows
+from fa_torch.training.batches import RowCounts, TableBatches
 from fa_torch.training.callbacks import LossCurves, WeightPath, callbacks_for
 from fa_torch.training.engines.base import Tables, Workload
 from fa_torch.training.engines.select import make_engine
@@ -36,7 +36,7 @@ class GradientStack:
         engine = make_engine(work, config.engine)
         self.device, self.engine = work.device, engine.name
         counts = np.array([list(map(len, table.rows)) for table in fold_tables]).repeat(config.fit.restarts, axis=0)
-        source = TableBatches(tables, RowCounts(*counts.T), fits, work.seeds, fewest_rows(work))
+        source = TableBatches(tables, RowCounts(*counts.T), fits, work.seeds, work.fewest_rows)
         self._loop = loop = TrainingLoop(engine, source, config.fit.epochs)
         self._curves = LossCurves(len(work), config.fit.epochs)
         is_line = work.network == Network((1, 1)) and config.model.name == "linear"
@@ -69,7 +69,7 @@ class GradientStack:
         # One target's squared error is logged in its own units. Several have no common unit.
         units = np.array([[t.y_scale[0] ** 2 if len(t.y_scale) == 1 else 1.0] for t in self._fold_tables])
         losses = {"loss/train": curves.train_loss}
-        if loop.batches.counts.valid.any():
+        if loop.table_batches.counts.valid.any():
             losses["loss/valid"] = curves.valid_loss
         return {tag: Curve(curves.epochs[:count], values[:, :count] * units) for tag, values in losses.items()}
 
@@ -78,8 +78,8 @@ class GradientStack:
         loop, table = self._loop, self._fold_tables[members[0]]
         counts = np.zeros(len(self._specs), dtype=np.int64)
         counts[members] = count
-        rows = loop.batches.row_ranges(np.full(len(counts), start), counts)
-        outputs: Array = loop.engine.predict(loop.batches.tables, rows).cpu().numpy()[members]
+        rows = loop.table_batches.row_ranges(np.full(len(counts), start), counts)
+        outputs: Array = loop.engine.predict(loop.table_batches.tables, rows).cpu().numpy()[members]
         with np.errstate(all="ignore"):
             return outputs if self._specs[0].data.classes else outputs * table.y_scale + table.y_centre
 
@@ -93,7 +93,7 @@ class GradientStack:
 
     def outcome(self) -> State:
         loop, folds = self._loop, np.array([spec.fold for spec in self._specs])
-        width = np.array([loop.batches.tables.x.shape[2]])
+        width = np.array([loop.table_batches.tables.x.shape[2]])
         found: State = {"diverged": loop.diverged, "epochs": loop.epochs_trained, "width": width}
         for members in (np.flatnonzero(folds == fold) for fold in np.unique(folds)):
             specs, rows = [self._specs[m] for m in members.tolist()], self._fold_tables[members[0]].rows
@@ -101,7 +101,7 @@ class GradientStack:
             parts = {STORED_AS["train_sums"]: sums_on_rows(specs, self._outputs(members, 0, len(train)), train)}
             if len(rows.valid):
                 outputs = self._outputs(members, len(train), len(rows.valid))
-                padding = loop.batches.counts.valid.max() - len(rows.valid)
+                padding = loop.table_batches.counts.valid.max() - len(rows.valid)
                 parts[STORED_AS["valid_sums"]] = sums_on_rows(specs, outputs, rows.valid)
                 parts["valid_outputs"] = np.pad(outputs, [(0, 0), (0, padding), (0, 0)])
             for name, values in parts.items():

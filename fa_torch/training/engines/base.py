@@ -1,11 +1,11 @@
 """What every engine offers: to train and evaluate a stack of M models of one shape, in tensors on its device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,12 @@ from torch import Tensor, nn
 from fa_torch.devices import real_type
 from fa_torch.models.description import Network
 from fa_torch.models.layout import Layout, module_layout, module_tensors
-from fa_torch.training.losses import RowLoss
+from fa_torch.models.probing import smallest_batch
+from fa_torch.training.inputs import Batch, Inputs, call, tensors_in, to_device
+from fa_torch.training.losses import Loss
 from fa_torch.training.optimizers import OptimizerSpec, OptimizerState
 
+EVALUATED_ROWS = 2048  # That pass through a user's module together.
 StateDict = dict[str, Tensor]  # Each has the members along axis 0.
 
 
@@ -23,16 +26,18 @@ StateDict = dict[str, Tensor]  # Each has the members along axis 0.
 class Workload:
     """What an engine is asked to train: built-in networks, or a module for each member. A module may be both."""
 
-    loss: RowLoss
+    loss: Loss
     optimizer: OptimizerSpec
     device: torch.device
     precision: str = "float32"
     network: Network | None = None
     initial_weights: Tensor | None = None  # (M, P), of networks that are not given as modules.
     modules: Sequence[nn.Module] = ()
-    example: Tensor | None = None  # A few rows of input, to try modules on.
-    seeds: Sequence[int] = ()  # Each member's, for modules that draw random numbers.
+    example: Batch | None = None  # A few rows, to try modules and losses on.
+    seeds: Sequence[int] = ()  # Each member's, for random draws. Without them torch's own generator just goes on.
     data_parallel: bool = False  # torchrun's ranks share each batch.
+    accumulated_rows: int | None = None  # A step's rows go through a module in batches of this many.
+    module_only: str | None = None  # Why only the `module` engine can read the data, if that is so.
 
     def __len__(self) -> int:
         return len(self.optimizer.hyperparameters)
@@ -43,13 +48,52 @@ class Workload:
 
     def weights(self) -> Tensor:
         """(M, P), a copy."""
-        real = real_type(self.precision)
         if self.initial_weights is not None:
-            return self.initial_weights.to(self.device, real, copy=True)
-        return torch.stack([self.layout.pack(module_tensors(module), real, self.device) for module in self.modules])
+            return self.initial_weights.to(self.device, self.dtype, copy=True)
+        return torch.stack(
+            [self.layout.pack(module_tensors(module), self.dtype, self.device) for module in self.modules]
+        )
 
-    def seed(self, member: int) -> int:
-        return self.seeds[member] if self.seeds else 0
+    @property
+    def dtype(self) -> torch.dtype:
+        return real_type(self.precision)
+
+    @property
+    def needs_module_engine(self) -> str | None:
+        """The reason, if no faster engine may take this work whatever its model."""
+        if self.data_parallel:
+            return "it does not share batches among ranks"
+        if self.optimizer.own is not None:
+            return "it takes no optimiser or scheduler of yours"
+        return "it does not scale gradients for float16" if self.precision == "float16" else self.module_only
+
+    @cached_property
+    def fewest_rows(self) -> int:
+        return 1 if self.network or self.example is None else smallest_batch(self.modules[0], self._try_module)
+
+    def _try_module(self) -> None:
+        assert self.example is not None
+        call(self.modules[0], to_device(self.example.inputs, next(self.modules[0].parameters()).device))
+
+    @cached_property
+    def module_row_seconds(self) -> float:
+        """A guess at one core's time to train on a row. Convolutions and recurrences use each weight many times."""
+        row = next(tensors_in(self.example.inputs))[0] if self.example else torch.empty(0)
+        uses = max(1, row.numel() // 8) if row.ndim > 1 or not row.is_floating_point() else 1
+        return 1e-7 + 6 * uses * self.layout.size / 5e10
+
+    @cached_property
+    def _autocast(self) -> AbstractContextManager[object]:
+        return autocast(self.precision, self.device)
+
+    def outputs(self, module: nn.Module, batch: Batch) -> Any:
+        with self._autocast:
+            return call(module, to_device(batch.inputs, self.device))
+
+    def batch_loss(self, outputs: Any, batch: Batch) -> Tensor:
+        weights = batch.weights if batch.weights is None else batch.weights.to(self.device)
+        with self._autocast:
+            return self.loss.of_batch(outputs, to_device(batch.targets, self.device), weights)
 
     def subset(self, members: Sequence[int]) -> Self:
         return replace(
@@ -64,9 +108,12 @@ class Workload:
 class Tables(NamedTuple):
     """The rows that a stack learns from. Members of one fold share a table."""
 
-    x: Tensor  # (G, N, ...)
-    y: Tensor  # (G, N, K)
+    x: Inputs  # (G, N, ...)
+    y: Inputs  # (G, N, K)
     source: Tensor  # (M,) the table that each member reads.
+    # Only the `module` engine reads the following, or an x or y that is not one tensor.
+    row_weights: Tensor | None = None  # (G, N)
+    read_inputs: Callable[[int, Tensor], Inputs] | None = None  # Rows of a table anew, for a training batch.
 
 
 @dataclass(frozen=True)
@@ -89,7 +136,7 @@ class Engine(ABC):
     name: ClassVar[str]
 
     def __init__(self, work: Workload) -> None:
-        self.work, self.device, self.dtype = work, work.device, real_type(work.precision)
+        self.work, self.device, self.dtype = work, work.device, work.dtype
         self.steps = torch.zeros(len(work), dtype=torch.int64, device=self.device)
         # Of the rows trained on since `take_training_loss`.
         self.loss_sum = torch.zeros(len(work), dtype=torch.float64, device=self.device)
@@ -174,14 +221,21 @@ class FlatEngine(Engine):
         self.optimizer.second_moment.copy_(state["second_moment"])
 
 
+def autocast(precision: str, device: torch.device) -> AbstractContextManager[object]:
+    """For forward passes. A CUDA graph cannot capture its cache of converted weights."""
+    dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(precision)
+    return torch.autocast(device.type, dtype, cache_enabled=False) if dtype else nullcontext()
+
+
 @contextmanager
-def autocast(precision: str, device: torch.device) -> Iterator[None]:
-    """Run matrix products in a lower precision, if one is named."""
-    with ExitStack() as stack:
-        if precision == "bfloat16":
-            stack.enter_context(torch.autocast(device.type, torch.bfloat16, cache_enabled=False))
-        elif precision == "tf32":
-            matmul = torch.backends.cuda.matmul
-            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-            matmul.fp32_precision = "tf32"
+def matmul_precision(precision: str) -> Iterator[None]:
+    """For whole steps."""
+    if precision != "tf32":
         yield
+        return
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before

@@ -1,14 +1,19 @@
 """One module with its torch.optim optimiser, and the step that defines what training means."""
 
-from typing import NamedTuple
+import inspect
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from fa_torch.devices import real_type
-from fa_torch.models.layout import module_tensors, penalised_parameters
-from fa_torch.training.engines.base import StateDict, Workload, autocast
-from fa_torch.training.optimizers import penalty, torch_optimizer
+from fa_torch.errors import UserError
+from fa_torch.models.layout import as_real, module_tensors, penalised_parameters
+from fa_torch.storage.objects import from_bytes, to_bytes
+from fa_torch.training.engines.base import StateDict, Workload
+from fa_torch.training.inputs import Batch
+from fa_torch.training.optimizers import TorchOptimizer, penalty, torch_optimizer
 
 # Where torch.optim keeps what the other engines call the first and second moments.
 _MOMENTS = {
@@ -17,46 +22,84 @@ _MOMENTS = {
 }
 
 
-class Batch(NamedTuple):
-    inputs: Tensor
-    targets: Tensor
-
-    @property
-    def n_rows(self) -> int:
-        return self.targets.shape[0]
-
-
 class Learner:
     def __init__(self, module: nn.Module, work: Workload, member: int) -> None:
         self.module, self.work, self.steps = module, work, 0
-        self._hyper = work.optimizer.hyperparameters[member]
+        self._hyper, self._own = work.optimizer.hyperparameters[member], work.optimizer.own or TorchOptimizer()
+        self._parameters: list[Tensor] = list(module.parameters())
         self._penalised = penalised_parameters(module) if self._hyper.is_penalised else []
-        self.optimizer = torch_optimizer(list(module.parameters()), work.optimizer.method, self._hyper)
+        if self._own.make is None:
+            self.optimizer = torch_optimizer(self._parameters, work.optimizer.method, self._hyper)
+        else:
+            self.optimizer = self._checked(self._own.make(self._parameters, self._hyper.lr))
+        self.scheduler = self._own.scheduler(self.optimizer) if self._own.scheduler else None
+        if self._own.scheduler_every == "step" and isinstance(self.scheduler, ReduceLROnPlateau):
+            raise UserError("ReduceLROnPlateau needs a score, so it steps after each epoch, not after each step.")
+        self._first_lrs, self._lr = [group.get("lr", 0.0) for group in self.optimizer.param_groups], self._hyper.lr
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
+        self._needs_closure = closure is not None and closure.default is closure.empty  # As LBFGS does.
+        self._scaler = torch.amp.GradScaler(work.device.type) if work.precision == "float16" else None
+        if self._scaler and self._needs_closure:
+            raise UserError(f"precision: float16 cannot serve {type(self.optimizer).__name__}. Use bfloat16.")
         self._losses: list[tuple[Tensor, int]] = []  # Read only when reported, since reading waits for a GPU.
 
-    def outputs(self, batch: Batch) -> Tensor:
-        with autocast(self.work.precision, self.work.device):
-            outputs: Tensor = self.module(batch.inputs)
-        return outputs
+    def _checked(self, optimizer: object) -> torch.optim.Optimizer:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise UserError(f"optimizer should give a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
+        if not {id(p) for group in optimizer.param_groups for p in group["params"]} & set(map(id, self._parameters)):
+            raise UserError("The optimizer holds none of this model's parameters. Build it from those it is passed.")
+        return optimizer
 
-    def loss(self, batch: Batch) -> Tensor:
-        return self.work.loss.mean(self.outputs(batch), batch.targets)
+    def _add_gradient(self, loss: Tensor) -> None:
+        (self._scaler.scale(loss) if self._scaler else loss).backward()
 
-    def backward(self, batch: Batch) -> tuple[Tensor, int]:
-        """Find the gradient of the batch's mean loss. Returns that loss, and the number of rows."""
-        loss = self.loss(batch)
-        loss.backward()
-        return loss.detach(), batch.n_rows
+    def backward(self, batches: Sequence[Batch]) -> tuple[Tensor, int]:
+        """Find the gradient of the mean loss over all rows of the batches. Returns that loss and their number."""
+        n_rows, total = sum(batch.n_rows for batch in batches), None
+        for batch in batches:
+            loss = self.work.batch_loss(self.work.outputs(self.module, batch), batch)
+            loss = loss if len(batches) == 1 else loss * (batch.n_rows / n_rows)
+            self._add_gradient(loss)
+            total = loss.detach() if total is None else total + loss.detach()
+        assert total is not None
+        return total, n_rows
 
-    @torch.enable_grad()
-    def step(self, batch: Batch, lr: float) -> None:
+    def _objective(self, batches: Sequence[Batch]) -> Tensor:
+        """Leave the gradient of the loss and the penalties in the parameters, clipped."""
         self.optimizer.zero_grad()
-        self._losses.append(self.backward(batch))
-        if penalised := [p for p in self._penalised if p.grad is not None]:
-            penalty(torch.cat([p.flatten() for p in penalised]), self._hyper.l1, self._hyper.l2).backward()
-            torch._foreach_mul_([p.data for p in penalised], 1 - lr * self._hyper.weight_decay)
-        self.optimizer.param_groups[0]["lr"] = lr
-        self.optimizer.step()
+        objective, n_rows = self.backward(batches)
+        self._losses.append((objective, n_rows))
+        if (self._hyper.l1 or self._hyper.l2) and (penalised := [p for p in self._penalised if p.grad is not None]):
+            value = penalty(torch.cat([p.flatten() for p in penalised]), self._hyper.l1, self._hyper.l2)
+            self._add_gradient(value)
+            objective = objective + value.detach()
+        if self._hyper.clip_norm:
+            if self._scaler:
+                self._scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self._parameters, self._hyper.clip_norm)
+        return objective
+
+    def step(self, batches: Sequence[Batch], lr: float) -> None:
+        """One step on the accumulated batches, in training mode and with gradients enabled."""
+        if lr != self._lr:  # It follows `schedule`. Groups of a user's optimiser keep their proportions.
+            for group, first in zip(self.optimizer.param_groups, self._first_lrs, strict=True):
+                group["lr"] = lr if first == self._hyper.lr else first * lr / self._hyper.lr
+            self._lr = lr
+        if self._needs_closure:
+            reported = len(self._losses) + 1
+            self.optimizer.step(lambda: self._objective(batches))  # type: ignore[arg-type, return-value]
+            del self._losses[reported:]  # The loss before the step, as for other optimisers.
+        else:
+            self._objective(batches)
+            if self._hyper.weight_decay and (decayed := [p.data for p in self._penalised if p.grad is not None]):
+                torch._foreach_mul_(decayed, 1 - self.optimizer.param_groups[0]["lr"] * self._hyper.weight_decay)
+            if self._scaler:
+                self._scaler.step(self.optimizer)
+                self._scaler.update()
+            else:
+                self.optimizer.step()
+        if self.scheduler and self._own.scheduler_every == "step":
+            self.scheduler.step()
         self.steps += 1
 
     def take_losses(self) -> tuple[float, int]:
@@ -64,10 +107,19 @@ class Learner:
         losses, self._losses = self._losses, []
         return sum(loss.item() * n_rows for loss, n_rows in losses), sum(n_rows for _, n_rows in losses)
 
+    def _stateful(self) -> dict[str, Any]:
+        """What has a state_dict, if the work is such that no other engine could take it over."""
+        parts = {"optimizer": self.optimizer, "scheduler": self.scheduler, "scaler": self._scaler}
+        portable = self.work.optimizer.own is None and self._scaler is None
+        return {} if portable else {name: part for name, part in parts.items() if part is not None}
+
     def optimizer_state(self) -> StateDict:
-        """The moments, flat as the other engines hold them, and how many steps have reached each parameter."""
+        if parts := self._stateful():
+            content = to_bytes({name: part.state_dict() for name, part in parts.items()} | {"lr": self._lr})
+            return {"optimizer_bytes": content, "optimizer_length": torch.tensor(len(content))}
+        # The moments, flat as the other engines hold them, and how many steps have reached each parameter.
         states = [self.optimizer.state.get(tensor, {}) for tensor in module_tensors(self.module)]
-        keys, real = _MOMENTS[self.work.optimizer.method], real_type(self.work.precision)
+        keys, real = _MOMENTS[self.work.optimizer.method], self.work.dtype
         moments = {
             name: self.work.layout.pack([state.get(keys.get(name)) for state in states], real, self.work.device)
             for name in ("first_moment", "second_moment")
@@ -76,9 +128,17 @@ class Learner:
 
     def load_optimizer_state(self, state: StateDict) -> None:
         self.steps, keys = int(state["steps"]), _MOMENTS[self.work.optimizer.method]
+        if parts := self._stateful():
+            saved = from_bytes(state["optimizer_bytes"][: state["optimizer_length"]])
+            for name, part in parts.items():
+                part.load_state_dict(saved[name])
+            self._lr = saved["lr"]
+            return
         blocks = {key: self.work.layout.views(state[name]) for name, key in keys.items()}
-        for at, parameter in enumerate(self.module.parameters()):
-            own = {key: torch.empty_like(parameter).copy_(views[at]) for key, views in blocks.items()}
+        for at, parameter in enumerate(self._parameters):
+            own = {key: torch.empty_like(parameter) for key in blocks}
+            for key, views in blocks.items():
+                as_real(own[key]).copy_(views[at])
             steps = int(state["parameter_steps"][at]) if "parameter_steps" in state else self.steps
             on = parameter.device if self.optimizer.defaults["fused"] else "cpu"
             self.optimizer.state[parameter] = own | {"step": torch.tensor(float(steps), device=on)}

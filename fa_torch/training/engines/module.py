@@ -1,22 +1,42 @@
 """The `module` engine: a plain PyTorch loop, one member at a time. It trains the modules that it is given in place."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from fa_torch.compiled.threads import one_core
 from fa_torch.models.layout import module_tensors
 from fa_torch.models.modes import default_generator, evaluating, seeded, step_seed, training
-from fa_torch.training.engines.base import Engine, StateDict, Support, Tables, Workload
+from fa_torch.training.engines.base import (
+    EVALUATED_ROWS,
+    Engine,
+    StateDict,
+    Support,
+    Tables,
+    Workload,
+    matmul_precision,
+)
 from fa_torch.training.engines.data_parallel import DataParallelLearner
-from fa_torch.training.engines.learner import Batch, Learner
+from fa_torch.training.engines.learner import Learner
+from fa_torch.training.inputs import Batch, map_tensors
 
-_EVALUATED_ROWS = 8192
+_SMALL_STEP_SECONDS = 5e-4  # A second thread only slows a step as short as this.
 
 
-def _batch(tables: Tables, source: int, rows: Tensor) -> Batch:
-    return Batch(tables.x[source].index_select(0, rows), tables.y[source].index_select(0, rows))
+def _table(tables: Tables, source: int) -> Batch:
+    inputs, targets, weights = map_tensors(lambda values: values[source], (tables.x, tables.y, tables.row_weights))
+    return Batch(inputs, targets, 0, weights)
+
+
+def _select(table: Batch, rows: Tensor) -> Batch:
+    def select(values: Tensor) -> Tensor:
+        return values.index_select(0, rows.to(values.device))
+
+    weights = None if table.weights is None else select(table.weights)
+    return Batch(map_tensors(select, table.inputs), map_tensors(select, table.targets), rows.shape[0], weights)
 
 
 class ModuleEngine(Engine):
@@ -36,38 +56,51 @@ class ModuleEngine(Engine):
         return Support()
 
     def step_seconds(self, batch_size: int) -> float:
-        return len(self) * (2e-4 + batch_size * (6 * self.work.layout.size / 5e10 + 1e-7))
+        return len(self) * (2e-4 + batch_size * self.work.module_row_seconds)
+
+    def _seeded(self, member: int, step: int) -> AbstractContextManager[None]:
+        return seeded(step_seed(self.work.seeds[member], step), self.device) if self.work.seeds else nullcontext()
+
+    def train_member(self, member: int, steps: Iterable[tuple[Sequence[Batch], float]]) -> None:
+        """steps: for each, the batches to accumulate and the step size."""
+        learner, generator = self.learners[member], default_generator(self.device)
+        precision = matmul_precision(self.work.precision)
+        with self._seeded(member, learner.steps), training(learner.module), torch.enable_grad(), precision:
+            for batches, lr in steps:
+                learner.step(batches, lr)
+                if self.work.seeds:
+                    generator.manual_seed(step_seed(self.work.seeds[member], learner.steps))
+        loss_sum, row_count = learner.take_losses()
+        self.loss_sum[member] += loss_sum
+        self.row_count[member] += row_count
+        self.steps[member] = learner.steps
+
+    def _steps(self, tables: Tables, source: int, rows: Tensor, lr: Tensor) -> Iterator[tuple[list[Batch], float]]:
+        table, size = _table(tables, source), self.work.accumulated_rows or rows.shape[1]
+        for own, count, step_size in zip(rows.unbind(), (rows >= 0).sum(dim=1).tolist(), lr.tolist(), strict=True):
+            if count:
+                batch = _select(table, own := own if count == rows.shape[1] else own[:count])
+                batch = batch._replace(inputs=tables.read_inputs(source, own)) if tables.read_inputs else batch
+                yield [part for part in batch.split(size) if part.n_rows >= self.work.fewest_rows], step_size
 
     def train(self, tables: Tables, rows: Tensor, lr: Tensor) -> None:
-        generator, counts, step_sizes = default_generator(self.device), (rows >= 0).sum(dim=2).tolist(), lr.tolist()
-        small = self.step_seconds(rows.shape[2]) < 5e-4 * len(self)
-        for m, (learner, source) in enumerate(zip(self.learners, tables.source.tolist(), strict=True)):
-            with one_core(small), seeded(0, self.device), training(learner.module):
-                for batch, count, step_size in zip(rows[m], counts[m], step_sizes[m], strict=True):
-                    if count:
-                        generator.manual_seed(step_seed(self.work.seed(m), learner.steps))
-                        learner.step(_batch(tables, source, batch[:count]), step_size)
-        self._collect_counts()
-
-    def _collect_counts(self) -> None:
-        for m, learner in enumerate(self.learners):
-            loss_sum, row_count = learner.take_losses()
-            self.loss_sum[m] += loss_sum
-            self.row_count[m] += row_count
-            self.steps[m] = learner.steps
+        with one_core(self.step_seconds(rows.shape[2]) < _SMALL_STEP_SECONDS * len(self)):
+            for member, source in enumerate(tables.source.tolist()):
+                self.train_member(member, self._steps(tables, source, rows[member], lr[member]))
 
     def _evaluated(self, tables: Tables, rows: Tensor) -> Iterator[tuple[int, int, Batch]]:
         """Pieces of the rows: their member, the place of their first row, and the rows themselves."""
         for m, (learner, source) in enumerate(zip(self.learners, tables.source.tolist(), strict=True)):
-            own = rows[m][rows[m] >= 0]
-            with torch.no_grad(), seeded(self.work.seed(m), self.device), evaluating(learner.module):
-                for start in range(0, len(own), _EVALUATED_ROWS):
-                    yield m, start, _batch(tables, source, own[start : start + _EVALUATED_ROWS])
+            table, own = _table(tables, source), rows[m][rows[m] >= 0]
+            with torch.no_grad(), evaluating(learner.module):
+                for start in range(0, len(own), EVALUATED_ROWS):
+                    with self._seeded(m, start):
+                        yield m, start, _select(table, own[start : start + EVALUATED_ROWS])
 
     def predict(self, tables: Tables, rows: Tensor) -> Tensor:
         outputs = torch.zeros(*rows.shape, 0, dtype=self.dtype, device=self.device)
         for m, start, batch in self._evaluated(tables, rows):
-            piece = self.learners[m].outputs(batch).reshape(batch.n_rows, -1)
+            piece = self.work.outputs(self.learners[m].module, batch).reshape(batch.n_rows, -1)
             outputs = outputs if outputs.numel() else outputs.new_zeros(*rows.shape, piece.shape[1])
             outputs[m, start : start + len(piece)] = piece
         return outputs
@@ -75,16 +108,19 @@ class ModuleEngine(Engine):
     def evaluate(self, tables: Tables, rows: Tensor) -> Tensor:
         total = torch.zeros_like(self.loss_sum)
         for m, _, batch in self._evaluated(tables, rows):
-            total[m] += self.learners[m].loss(batch).double() * batch.n_rows
-        return total / (rows >= 0).sum(dim=1)
+            total[m] += (
+                self.work.batch_loss(self.work.outputs(self.learners[m].module, batch), batch).double() * batch.n_rows
+            )
+        return total / (rows >= 0).sum(dim=1).to(self.device)
 
     @torch.enable_grad()
     def gradient(self, tables: Tables, rows: Tensor) -> Tensor:
         before, gradients = self.get_weights(), []
         for m, (learner, source) in enumerate(zip(self.learners, tables.source.tolist(), strict=True)):
+            batch = _select(_table(tables, source), rows[m][rows[m] >= 0])
             learner.module.zero_grad()
-            with seeded(step_seed(self.work.seed(m), learner.steps), self.device), training(learner.module):
-                learner.loss(_batch(tables, source, rows[m][rows[m] >= 0])).backward()
+            with self._seeded(m, learner.steps), training(learner.module):
+                self.work.batch_loss(self.work.outputs(learner.module, batch), batch).backward()
             gradients.append(self._pack([tensor.grad for tensor in module_tensors(learner.module)]))
         self.set_weights(before)  # Only a training step may move running statistics.
         return torch.stack(gradients)
@@ -103,7 +139,12 @@ class ModuleEngine(Engine):
 
     def state_dict(self) -> StateDict:
         states = [learner.optimizer_state() for learner in self.learners]
-        return super().state_dict() | {name: torch.stack([own[name] for own in states]) for name in states[0]}
+        stacked = {
+            name: pad_sequence(values, batch_first=True) if values[0].ndim else torch.stack(values)
+            for name in states[0]
+            for values in [[own[name] for own in states]]
+        }
+        return super().state_dict() | stacked
 
     def load_state_dict(self, state: StateDict) -> None:
         super().load_state_dict(state)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fa_torch.training.engines.base import FlatEngine, Support, Tables, Workload, autocast
+from fa_torch.training.engines.base import FlatEngine, Support, Tables, Workload, autocast, matmul_precision
 from fa_torch.training.engines.cuda_graph import checked_replay
-from fa_torch.training.optimizers import adam_step, add_penalty_gradient, sgd_step
+from fa_torch.training.losses import RowLoss
+from fa_torch.training.optimizers import adam_step, add_penalty_gradient, clip_gradient, sgd_step
 
 CHUNK_VALUES = 2**25  # Activations held at once.
 
@@ -20,6 +21,7 @@ class StackedEngine(FlatEngine):
         super().__init__(work)
         self._hyper = work.optimizer.as_tensors(self.device)
         self._is_penalised = any(own.is_penalised for own in work.optimizer.hyperparameters)
+        self._is_clipped = any(own.clip_norm for own in work.optimizer.hyperparameters)
         self._gradient = torch.zeros_like(self.weights)
         self._gradient_blocks = work.layout.views(self._gradient)
         self._blocks = work.layout.views(self.weights)
@@ -30,8 +32,12 @@ class StackedEngine(FlatEngine):
         lr, moving = (lr * moving)[:, None], moving[:, None]
         if self._is_penalised:
             penalised = self.weights * self.penalised
+            if self.work.network is None:  # A module's buffer may hold a mask of -inf.
+                penalised.masked_fill_(self.penalised == 0, 0)
             add_penalty_gradient(self._gradient, penalised, self._hyper.l1, self._hyper.l2)
             self.weights.addcmul_(penalised, (-lr * self._hyper.weight_decay).to(self.dtype))
+        if self._is_clipped:
+            clip_gradient(self._gradient, self._hyper.clip_norm)
         step = adam_step if self.work.optimizer.method == "adam" else sgd_step
         step(self.weights, self._gradient, self.optimizer, self._hyper, lr, moving)
 
@@ -48,15 +54,15 @@ class StackedNetworks(StackedEngine):
 
     def __init__(self, work: Workload) -> None:
         super().__init__(work)
-        assert work.network is not None
-        self._network = work.network
+        assert work.network is not None and isinstance(work.loss, RowLoss)
+        self._network, self._loss = work.network, work.loss
         self._captured: CapturedStep | None = None
 
     @classmethod
     def supports(cls, work: Workload) -> Support:
         if work.network is None:
             return Support("the model is not a plain network of linear layers and ReLUs")
-        return Support("it does not share batches among ranks" if work.data_parallel else None)
+        return Support(work.needs_module_engine if isinstance(work.loss, RowLoss) else "it does not know this loss")
 
     def step_seconds(self, batch_size: int) -> float:
         row_seconds = self._network.row_seconds() / (1 if self.device.type == "cpu" else 30)
@@ -71,7 +77,7 @@ class StackedNetworks(StackedEngine):
 
     def _summed_loss(self, blocks: Sequence[Tensor], tables: Tables, rows: Tensor) -> Tensor:
         targets = tables.y[tables.source[:, None], rows.clamp(min=0)]
-        losses = self.work.loss.of_rows(self._outputs(blocks, tables, rows), targets)
+        losses = self._loss.of_rows(self._outputs(blocks, tables, rows), targets)
         return torch.where(rows >= 0, losses, 0.0).sum(dim=1)
 
     @torch.enable_grad()
@@ -90,7 +96,8 @@ class StackedNetworks(StackedEngine):
 
     def step(self, tables: Tables, rows: Tensor, lr: Tensor) -> None:
         counts = (rows >= 0).sum(dim=1)
-        self.loss_sum += self._backward(tables, rows, counts)
+        with matmul_precision(self.work.precision):
+            self.loss_sum += self._backward(tables, rows, counts)
         self.row_count += counts
         self._update(lr, counts > 0)
 

@@ -1,21 +1,20 @@
-"""The `stacked` engine for a user's own module, whose members `vmap` batches."""
+"""The `stacked` engine for a user's own module or loss, whose members `vmap` batches."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fa_torch.arrays import Array
 from fa_torch.compiled.threads import one_core
 from fa_torch.models.description import has_hooks
 from fa_torch.models.layout import module_tensors
-from fa_torch.models.modes import evaluating, training
-from fa_torch.training.engines.base import Support, Tables, Workload, autocast
+from fa_torch.models.modes import default_generator, evaluating, seeded, step_seed, training
+from fa_torch.training.engines.base import EVALUATED_ROWS, Support, Tables, Workload, autocast, matmul_precision
+from fa_torch.training.engines.dropout import Draw, DropoutMasks
 from fa_torch.training.engines.stacked import CHUNK_VALUES, StackedEngine
-
-_EVALUATED_ROWS = 2048
 
 
 class Group(NamedTuple):
@@ -23,121 +22,177 @@ class Group(NamedTuple):
 
     members: Tensor | slice
     n_rows: int
+    seeds: list[int]  # Of each one's random draws. It is empty for a single member that draws as its caller would.
+
+
+class MemberMasks:
+    """For each member, the dropout masks that it would draw alone. Members of one seed share them."""
+
+    def __init__(self, seeds: list[int], device: torch.device) -> None:
+        self._seeds, places = np.unique(seeds or [0], return_inverse=True)
+        self._is_seeded, self._device, self.places = bool(seeds), device, torch.from_numpy(places).to(device)
+        self._states: dict[int, Tensor] = {}
+
+    def draw(self, shape: Sequence[int], draw: Draw) -> Tensor:
+        """(distinct seeds, *shape). Each seed's generator goes on from its last mask."""
+        if not self._is_seeded:
+            return draw(shape)[None]
+        generator, masks = default_generator(self._device), []
+        with seeded(0, self._device):
+            for seed in self._seeds.tolist():
+                generator.set_state(self._states[seed]) if seed in self._states else generator.manual_seed(seed)
+                masks.append(draw(shape))
+                self._states[seed] = generator.get_state()
+        return torch.stack(masks)
+
+
+def _plain_attributes(module: nn.Module) -> list[dict[str, object]]:
+    return [{name: id(value) for name, value in vars(part).items() if name != "training"} for part in module.modules()]
 
 
 class StackedModules(StackedEngine):
     def __init__(self, work: Workload) -> None:
         super().__init__(work)
-        self._module = work.modules[0]  # Only its code runs: `functional_call` supplies the tensors.
+        # Only its code runs: `functional_call` supplies the tensors.
+        self._module = work.network.module(self.weights[0].clone()) if work.network else work.modules[0]
         self._names = [name for name, _ in (*self._module.named_parameters(), *self._module.named_buffers())]
-        self._learned = [place for place, tensor in enumerate(module_tensors(self._module)) if tensor.requires_grad]
+        tensors = module_tensors(self._module)
+        self._learned = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
+        self._buffers = {at: tensors[at].dtype for at in range(len(list(self._module.parameters())), len(tensors))}
 
     @classmethod
     def supports(cls, work: Workload) -> Support:
-        if work.data_parallel:
-            return Support("it does not share batches among ranks")
-        if not work.modules or work.example is None:
-            return Support("it has no module and rows to try")
-        module = work.modules[0]
-        if has_hooks(module):
-            return Support("the module has hooks")
-        if list(module.buffers()):
-            return Support("the module has buffers")
-        if len(list(module.named_modules(remove_duplicate=False))) != len(list(module.modules())):
-            return Support("the module holds one layer twice")  # functional_call would not put its weights back.
-        return cls(work.subset([0, 0]))._try(work.example.to(work.device).expand(2, *work.example.shape))
+        if refusal := work.needs_module_engine:
+            return Support(refusal)
+        if work.example is None:
+            return Support("it has no rows to try the model on")
+        if work.accumulated_rows and work.network is None:
+            return Support("it does not accumulate gradients")
+        for module in [] if work.network else work.modules[:1]:
+            if has_hooks(module):
+                return Support("the module has hooks")
+            if len(list(module.named_modules(remove_duplicate=False))) != len(list(module.modules())):
+                return Support("the module holds one layer twice")  # functional_call would not put its weights back.
+            if any(p.dtype != work.dtype for p in module.parameters()):
+                return Support(f"a parameter is not {work.dtype}")
+            if any(b.is_complex() or not torch.equal(b, b.to(work.dtype).to(b.dtype)) for b in module.buffers()):
+                return Support(f"{work.dtype} cannot hold a buffer's values")
+        x, y = (values.to(work.device)[None] for values in (work.example.inputs, work.example.targets))
+        return cls(work.subset([0, 0]))._try(Tables(x, y, torch.zeros(2, dtype=torch.int64, device=work.device)))
 
     @torch.enable_grad()
-    def _try(self, x: Tensor) -> Support:
-        blocks = self._leaves(slice(None))
+    def _try(self, tables: Tables) -> Support:
+        group, before = Group(slice(None), tables.x.shape[1], [0, 0]), _plain_attributes(self._module)
+        rows, tensors = torch.arange(group.n_rows, device=self.device).expand(2, -1), self._tensors(group)
         try:
-            with evaluating(self._module):
-                self._forward(blocks, x)
+            with evaluating(self._module), torch.no_grad():
+                self._forward(tensors, tables, rows, group, want_loss=False)
             with training(self._module):
-                outputs = self._forward(blocks, x)
-            gradients = torch.autograd.grad(outputs.sum(), [blocks[at] for at in self._learned], allow_unused=True)
+                losses = self._forward(tensors, tables, rows, group)
+            gradients = torch.autograd.grad(losses.sum(), [tensors[at] for at in self._learned], allow_unused=True)
         except RuntimeError as error:  # A random draw, a branch on the data, or an operation that vmap lacks.
-            return Support(f"vmap cannot batch the module ({str(error).partition('. ')[0]})")
+            return Support(f"vmap cannot batch the module or the loss ({str(error).partition('. ')[0]})")
+        if _plain_attributes(self._module) != before:
+            return Support("the module keeps state in its attributes")
         return Support("a parameter gets no gradient" if any(own is None for own in gradients) else None)
 
     def step_seconds(self, batch_size: int) -> float:
-        return 5e-4 + len(self) * batch_size * (6 * self.work.layout.size / 5e10 + 1e-7)
+        return 5e-4 + len(self) * batch_size * self.work.module_row_seconds
 
-    def _groups(self, counts: Array, tables: Tables) -> Iterator[Group]:
-        """counts: (M,) rows of each member. A large group is cut, to bound its activations."""
+    def _groups(self, counts: Array, steps: Array, tables: Tables) -> Iterator[Group]:
+        """counts: (M,) rows of each member, and steps: what its draws follow. A large group is cut, to save memory."""
         values_per_row = max(256, 32 * tables.x[0, 0].numel())
         for n_rows in set(counts.tolist()) - {0}:
-            members, most = np.flatnonzero(counts == n_rows), max(1, CHUNK_VALUES // (n_rows * values_per_row))
-            if len(members) == len(self) <= most:
-                yield Group(slice(None), n_rows)
-            else:
-                yield from (Group(some, n_rows) for some in torch.from_numpy(members).to(self.device).split(most))
+            everyone, most = np.flatnonzero(counts == n_rows), max(1, CHUNK_VALUES // (n_rows * values_per_row))
+            for members in (everyone[start : start + most] for start in range(0, len(everyone), most)):
+                seeds = [step_seed(self.work.seeds[m], int(steps[m])) for m in members if self.work.seeds]
+                chosen = slice(None) if len(members) == len(self) else torch.from_numpy(members).to(self.device)
+                yield Group(chosen, n_rows, seeds)
 
-    def _leaves(self, members: Tensor | slice) -> list[Tensor]:
-        return [block[members].detach().requires_grad_(at in self._learned) for at, block in enumerate(self._blocks)]
+    def _tensors(self, group: Group) -> list[Tensor]:
+        """The group's parameters, and copies of its buffers that the module may change."""
+        tensors = [block[group.members] for block in self._blocks]
+        for at in self._learned:
+            tensors[at] = tensors[at].detach().requires_grad_()
+        for at, dtype in self._buffers.items():
+            tensors[at] = tensors[at].to(dtype, memory_format=torch.contiguous_format, copy=True)
+        return tensors
 
-    def _forward(self, blocks: Sequence[Tensor], x: Tensor) -> Tensor:
-        """(M, B, ...) -> (M, B, K)."""
+    def _forward(
+        self, tensors: list[Tensor], tables: Tables, rows: Tensor, group: Group, want_loss: bool = True
+    ) -> Tensor:
+        """The (m,) mean losses, or the (m, n, K) outputs. The buffers in `tensors` take their new values."""
+        masks = MemberMasks(group.seeds, self.device)
 
-        def one_member(tensors: Sequence[Tensor], rows: Tensor) -> Tensor:
-            outputs: Tensor = torch.func.functional_call(
-                self._module, dict(zip(self._names, tensors, strict=True)), rows
-            )
-            return outputs.reshape(len(rows), -1)
+        def one_member(own: list[Tensor], x: Tensor, y: Tensor, place: Tensor) -> tuple[Tensor, list[Tensor]]:
+            def mask_for(values: Tensor, draw: Draw) -> Tensor:
+                with torch._C._DisableFuncTorch():  # vmap refuses even a draw that involves no batched tensor.
+                    drawn = masks.draw(values.shape, draw)
+                return drawn[0] if len(drawn) == 1 else drawn.index_select(0, place[None])[0]
 
-        with autocast(self.work.precision, self.device):
-            stacked: Tensor = torch.vmap(one_member)(list(blocks), x)
-        return stacked.to(self.dtype)
+            named = dict(zip(self._names, own, strict=True))
+            with DropoutMasks(mask_for):
+                outputs = torch.func.functional_call(self._module, named, x)
+            result = self.work.loss.of_batch(outputs, y) if want_loss else outputs.reshape(len(x), -1)
+            return result, [named[self._names[at]] for at in self._buffers]
 
-    def _mean_loss(self, blocks: Sequence[Tensor], tables: Tables, rows: Tensor, group: Group) -> Tensor:
         batch = tables.source[group.members, None], rows[group.members, : group.n_rows]
-        return self.work.loss.of_rows(self._forward(blocks, tables.x[batch]), tables.y[batch]).mean(dim=1)
+        with autocast(self.work.precision, self.device):
+            results, buffers = torch.vmap(one_member)(tensors, tables.x[batch], tables.y[batch], masks.places)
+        tensors[len(tensors) - len(buffers) :] = buffers
+        found: Tensor = results.to(self.dtype)
+        return found
 
     @torch.enable_grad()
-    def _backward(self, tables: Tables, rows: Tensor, counts: Array) -> Tensor:
-        """Fill self._gradient, and return the (M,) summed losses."""
+    def _backward(self, tables: Tables, rows: Tensor, counts: Array, steps: Array) -> Tensor:
+        """Fill self._gradient, move the buffers, and return the (M,) summed losses."""
         total = torch.zeros_like(self.loss_sum)
         self._gradient.zero_()
-        for group in self._groups(counts, tables):
-            blocks = self._leaves(group.members)
-            losses = self._mean_loss(blocks, tables, rows, group)
-            gradients = torch.autograd.grad(losses.sum(), [blocks[at] for at in self._learned], materialize_grads=True)
+        for group in self._groups(counts, steps, tables):
+            tensors = self._tensors(group)
+            losses = self._forward(tensors, tables, rows, group)
+            gradients = torch.autograd.grad(losses.sum(), [tensors[at] for at in self._learned], materialize_grads=True)
             for at, gradient in zip(self._learned, gradients, strict=True):
                 self._gradient_blocks[at][group.members] = gradient
+            for at in self._buffers:
+                self._blocks[at][group.members] = tensors[at].detach().to(self.dtype)
             total[group.members] = losses.detach().double() * group.n_rows
         return total
 
     def train(self, tables: Tables, rows: Tensor, lr: Tensor) -> None:
-        counts = (rows >= 0).sum(dim=2)
-        with one_core(self.step_seconds(rows.shape[2]) < 8e-4), training(self._module):
+        counts, steps = (rows >= 0).sum(dim=2), self.steps.cpu().numpy().copy()
+        small = self.step_seconds(rows.shape[2]) < 8e-4
+        with one_core(small), training(self._module), matmul_precision(self.work.precision):
             for step, host_counts in enumerate(counts.T.cpu().numpy()):
-                self.loss_sum += self._backward(tables, rows[:, step], host_counts)
+                self.loss_sum += self._backward(tables, rows[:, step], host_counts, steps)
                 self._update(lr[:, step], counts[:, step] > 0)
+                steps += host_counts > 0
         self.row_count += counts.sum(dim=1)
 
-    def _evaluated(self, tables: Tables, rows: Tensor) -> Iterator[tuple[list[Tensor], int, Group]]:
-        """Pieces of the rows: their members' tensors, the place of their first row, and their group."""
+    def _evaluated(self, tables: Tables, rows: Tensor, want_loss: bool) -> Iterator[tuple[int, Group, Tensor]]:
+        """For pieces of the rows: the place of their first row, their group, and what `_forward` gives."""
         counts = (rows >= 0).sum(dim=1).cpu().numpy()
         with torch.no_grad(), evaluating(self._module):
-            for start in range(0, counts.max(), _EVALUATED_ROWS):
-                for group in self._groups((counts - start).clip(0, _EVALUATED_ROWS), tables):
-                    yield self._leaves(group.members), start, group
+            for start in range(0, counts.max(), EVALUATED_ROWS):
+                for group in self._groups((counts - start).clip(0, EVALUATED_ROWS), np.full(len(self), start), tables):
+                    yield start, group, self._forward(self._tensors(group), tables, rows[:, start:], group, want_loss)
 
     def predict(self, tables: Tables, rows: Tensor) -> Tensor:
         outputs = self.weights.new_zeros(*rows.shape, 0)
-        for blocks, start, (members, n_rows) in self._evaluated(tables, rows):
-            piece = self._forward(blocks, tables.x[tables.source[members, None], rows[members, start : start + n_rows]])
+        for start, group, piece in self._evaluated(tables, rows, want_loss=False):
             outputs = outputs if outputs.numel() else outputs.new_zeros(*rows.shape, piece.shape[2])
-            outputs[members, start : start + n_rows] = piece
+            outputs[group.members, start : start + group.n_rows] = piece
         return outputs
 
     def evaluate(self, tables: Tables, rows: Tensor) -> Tensor:
         total = torch.zeros_like(self.loss_sum)
-        for blocks, start, group in self._evaluated(tables, rows):
-            total[group.members] += self._mean_loss(blocks, tables, rows[:, start:], group).double() * group.n_rows
+        for _, group, losses in self._evaluated(tables, rows, want_loss=True):
+            total[group.members] += losses.double() * group.n_rows
         return total / (rows >= 0).sum(dim=1)
 
     def gradient(self, tables: Tables, rows: Tensor) -> Tensor:
+        before = self.weights.clone()
         with training(self._module):
-            self._backward(tables, rows, (rows >= 0).sum(dim=1).cpu().numpy())
+            self._backward(tables, rows, (rows >= 0).sum(dim=1).cpu().numpy(), self.steps.cpu().numpy())
+        self.weights.copy_(before)  # Only a training step may move running statistics.
         return self._gradient.clone()

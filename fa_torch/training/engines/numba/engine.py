@@ -28,7 +28,7 @@ _LOSS_CODES: dict[object, int] = {
     losses.squared: kernel.SQUARED,
     losses.logistic: kernel.LOGISTIC,
     losses.huber: kernel.HUBER,
-    losses.softmax: kernel.SOFTMAX,
+    losses.cross_entropy: kernel.SOFTMAX,
 }
 
 
@@ -57,9 +57,10 @@ class NumbaEngine(FlatEngine):
 
     def __init__(self, work: Workload) -> None:
         super().__init__(work)
-        assert work.network is not None
+        assert work.network is not None and isinstance(work.loss, losses.RowLoss)
         self._network, self._weights, self._row_seconds = work.network, self.weights.numpy(), work.network.row_seconds()
         loss = _LOSS_CODES[work.loss.function]
+        loss = kernel.LOGISTIC if loss == kernel.SOFTMAX and work.network.sizes[-1] == 1 else loss
         self.kernel_network = KernelNetwork(_layer_records(work.network), loss, work.loss.chosen_output)
         self.kernel_optimizer = kernel_optimizer(self)
         self._totals = KernelResults(self.loss_sum.numpy(), self.row_count.numpy(), self._weights[:0])
@@ -69,11 +70,11 @@ class NumbaEngine(FlatEngine):
     def supports(cls, work: Workload) -> Support:
         if work.network is None:
             return Support("the model is not a plain network of linear layers and ReLUs")
-        if work.loss.function not in _LOSS_CODES:
+        if not isinstance(work.loss, losses.RowLoss) or work.loss.function not in _LOSS_CODES:
             return Support("it does not know this loss")
         if work.device.type != "cpu" or work.precision == "bfloat16":
             return Support("it runs on a CPU, in float32 or float64")
-        return Support("it does not share batches among ranks" if work.data_parallel else None)
+        return Support(work.needs_module_engine)
 
     def step_seconds(self, batch_size: int) -> float:
         return len(self._weights) * (batch_size * self._row_seconds + 1e-7 + 2e-10 * self._network.layout.size)

@@ -166,7 +166,7 @@ def _backward(layers: Array, w: Array, scratch: Scratch, n: int, g: Array, add: 
 
 @inlined
 def _optimizer_step(optimizer: KernelOptimizer, m: int, lr: float, w: Array, g: Array) -> None:
-    """Add the penalties' gradient, then take torch.optim's AdamW step, or its SGD step with momentum."""
+    """Add the penalties' gradient, clip, and take torch.optim's AdamW step, or its SGD step with momentum."""
     optimizer.steps[m] += 1
     real, hyper, step = w.dtype.type, optimizer.hyperparameters[m], optimizer.steps[m]
     zero, first, second = real(0), optimizer.first_moment[m], optimizer.second_moment[m]
@@ -176,6 +176,10 @@ def _optimizer_step(optimizer: KernelOptimizer, m: int, lr: float, w: Array, g: 
             weight = w[i] * optimizer.penalised[i]
             g[i] += l2 * weight + (l1 if weight > zero else -l1 if weight < zero else zero)
             w[i] -= decay * weight
+    if hyper.clip_norm > 0:
+        factor = real(min(1.0, hyper.clip_norm / (np.sqrt(dot(g, g, len(g))) + 1e-6)))
+        for i in range(len(g)):
+            g[i] *= factor
     beta1 = real(hyper.momentum)
     if optimizer.adam:
         beta2, epsilon = real(hyper.beta2), real(hyper.eps)
