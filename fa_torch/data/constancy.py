@@ -6,12 +6,12 @@ import numpy as np
 
 from fa_torch.arrays import Array
 
-_FLOAT64, _FLOAT32 = 2.0**-52, 2.0**-23
+FLOAT64, _FLOAT32 = 2.0**-52, 2.0**-23
 _STORED_STEPS = 5  # The rounding of a stored sum, in multiples of its type's epsilon.
 _ARITHMETIC = 1e-13  # The relative rounding of our own products and factorisations.
 
 
-def is_constant(spread: Any, mean: Any, shift: Any = 0.0, epsilon: float = _FLOAT64) -> Any:
+def is_constant(spread: Any, mean: Any, shift: Any = 0.0, epsilon: float = FLOAT64) -> Any:
     """Whether rounding explains a standard deviation. Takes numbers, arrays or tensors.
 
     mean: of the values after `shift` was taken from them. Shifting by one of the values first keeps a real
@@ -30,7 +30,7 @@ def _epsilon(values: Array) -> float:
         single = values.astype(np.float32)
     cast = step < 0.1 and (single == values).all()
     printed = step < 2e-4 and (single.astype(str).astype(np.float64) == values).all()
-    return _FLOAT32 if cast or printed else _FLOAT64
+    return _FLOAT32 if cast or printed else FLOAT64
 
 
 def _cancellation_step(values: Array) -> float:

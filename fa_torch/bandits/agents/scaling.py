@@ -7,7 +7,8 @@ any time. It stays fixed until the count of contexts has doubled, or until a var
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import part
+from fa_torch.compiled.jit import inlined, part
+from fa_torch.data.constancy import FLOAT64, is_constant
 
 # The rows of a member's (5, T) moments. Term 0 is the constant 1, so its sum is the total weight.
 # VARIANCE is 0 for a term that has never varied, which agents leave out. ALLOWANCE is the squared distance from
@@ -15,8 +16,9 @@ from fa_torch.compiled.jit import part
 SUM, SQUARES, CENTRE, VARIANCE, ALLOWANCE = range(5)
 
 _MAX_GROWTH = 4.0  # The scale is stale once a variance may have grown by this many times itself.
-_RESOLUTION = 1e-10  # A variance below this share of the mean square is rounding.
+_RESOLUTION = 1e-10  # A variance below this share of the mean square is lost in the subtraction that finds it.
 _MAX_ROUNDS = 10_000
+_is_rounding = inlined(is_constant)
 
 
 @part
@@ -29,7 +31,7 @@ def shift(x: Array, origin: Array, set_origin: bool, out: Array) -> None:
         if set_origin and np.isnan(origin[j]):
             origin[j] = x[j]
         moved = x[j] - origin[j]
-        out[j] = 0.0 if np.isnan(moved) else moved
+        out[j] = 0.0 if np.isnan(moved) or _is_rounding(abs(moved), 0.0, origin[j], FLOAT64) else moved
 
 
 @part

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pyarrow import parquet
 
 from fa_torch.bandits.live.log import DECISION_ID, DecisionRow, Event, ImportedRow, MemoryLog, latest_plausible
 from fa_torch.bandits.live.store import Store
@@ -52,14 +53,22 @@ def _column_name(key: str) -> str:
     return PREFIX + key if key in OWN_COLUMNS or key.startswith(PREFIX) or not key.strip() else key
 
 
+def _is_export(path: Path) -> bool:
+    try:
+        names = parquet.read_schema(path).names if path.suffix.lower() == ".parquet" else pd.read_csv(path, nrows=0)
+    except ValueError:
+        return False
+    return list(names)[: len(OWN_COLUMNS)] == list(OWN_COLUMNS)
+
+
 def export_table(worker: LiveWorker, path: Path | None) -> pd.DataFrame:
     if path and path.suffix.lower() in (".xlsx", ".xls"):
         raise UserError(f"{path}: an export is written as CSV or Parquet. Name a .csv or .parquet file.")
     if path and path.exists():
         if isinstance(worker.log, Store) and path.samefile(worker.log.path):
             raise UserError(f"{path} is the bandit's store. Choose another file for the export.")
-        if path.suffix.lower() not in ("", ".csv", ".tsv", ".txt", ".parquet"):
-            raise UserError(f"{path} exists and is not a table. Name a .csv or .parquet file for the export.")
+        if path.is_file() and path.stat().st_size and not _is_export(path):
+            raise UserError(f"{path} exists and is not an earlier export. Choose another file, or remove that one.")
     if isinstance(worker.log, Store):
         reader = Store(worker.log.path, fsync=False, verify=True)  # Of its own, so that other threads carry on.
         try:

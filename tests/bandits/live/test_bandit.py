@@ -241,3 +241,25 @@ def test_it_starts_from_a_simulated_run_and_a_store_keeps_that(tmp_path, agent):
 def test_a_linear_bandit_never_imports_torch():
     code = "import sys, fa_torch; b = fa_torch.Bandit(['a']); b.reward(b.act().id, 1); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["mine.csv", "mine.parquet"])
+def test_an_export_replaces_only_an_earlier_export(tmp_path, name):
+    bandit, path = Bandit(["a"]), tmp_path / name
+    for count in (1, 2):
+        bandit.reward(bandit.act({}).id, 1.0)
+        assert len(bandit.export(path)) == count
+    table = pd.DataFrame({"action": ["buy"], "reward": [3]})
+    table.to_csv(path) if name.endswith("csv") else table.to_parquet(path)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match="not an earlier export"):
+        bandit.export(path)
+    assert path.read_bytes() == before
+
+
+def test_a_context_that_varies_only_by_rounding_is_constant():
+    rng, noisy, exact = np.random.default_rng(0), Bandit(["a"]), Bandit(["a"])
+    for shares, reward in zip(rng.dirichlet([1, 1, 1], 100), rng.random(100), strict=True):
+        for bandit, total in ((noisy, shares[0] + shares[1] + shares[2]), (exact, 1.0)):
+            bandit.reward(bandit.act({"total": total}).id, reward)
+    assert noisy.estimates({"total": 1 + 2e-16}) == pytest.approx(exact.estimates({"total": 1.0}))
