@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fa_torch.models.networks import Polynomial as Polynomial
     from fa_torch.supervised.sklearn import Classifier as Classifier
     from fa_torch.supervised.sklearn import Regressor as Regressor
-    from fa_torch.training.trainer import Trainer as Trainer
+    from fa_torch.training.trainer.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
 
@@ -23,7 +23,7 @@ _HOMES = {
     "Linear": "models.networks",
     "Polynomial": "models.networks",
     "MLP": "models.networks",
-    "Trainer": "training.trainer",
+    "Trainer": "training.trainer.trainer",
     "Regressor": "supervised.sklearn",
     "Classifier": "supervised.sklearn",
     "Bandit": "bandits.live",

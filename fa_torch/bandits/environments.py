@@ -10,15 +10,15 @@ import numpy as np
 from fa_torch.arrays import Array
 from fa_torch.bandits.inputs import ContextInput, check_magnitudes
 from fa_torch.bandits.outliers import clip_isolated
-from fa_torch.compiled.jit import kernel, part
-from fa_torch.compiled.simd import dot
-from fa_torch.compiled.streams import below, bits_at, normal, stream_keys, uniform
 from fa_torch.config.bandit import BanditEnvConfig
 from fa_torch.data.columns import Columns
 from fa_torch.data.dataset import from_table
 from fa_torch.data.encoding import Encoder, Levels, batches, fit_levels
 from fa_torch.data.tables import read_table
 from fa_torch.errors import UserError
+from fa_torch.jit.decorators import jit_kernel
+from fa_torch.jit.simd import dot
+from fa_torch.jit.streams import below, bits_at, normal, permuted, stream_keys, uniform
 from fa_torch.seeds import generator
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class BanditEnvironment(ABC):
         return Rounds(*(np.empty((n_members, n_rounds, width)) for width in widths))
 
 
-@kernel
+@jit_kernel
 def _ads(keys: Array, start: int, rates: Array, stream: Array, x: Array, expected: Array, rewards: Array) -> None:
     for m in range(len(keys)):
         for t in range(x.shape[1]):
@@ -73,7 +73,7 @@ class AdsEnvironment(BanditEnvironment):
         return rounds
 
 
-@kernel
+@jit_kernel
 def _synthetic(
     key: np.uint64, start: int, weights: Array, share: float, noise: float, stream: Array, x: Array, expected: Array,
     rewards: Array,
@@ -107,27 +107,11 @@ class SyntheticEnvironment(BanditEnvironment):
         return rounds
 
 
-@part
-def _shuffled(key: np.uint64, place: int, count: int) -> int:
-    """Where a keyed permutation of range(count) sends a place: a Feistel network, walked until it is in range."""
-    half = 2
-    while 1 << (2 * half) < count:
-        half += 1
-    mask = (1 << half) - 1
-    while True:
-        left, right = place >> half, place & mask
-        for turn in range(8):
-            left, right = right, left ^ (int(np.int64(bits_at(key, 8 * right + turn))) & mask)
-        place = (left << half) | right
-        if place < count:
-            return place
-
-
-@kernel
+@jit_kernel
 def _passes(keys: Array, start: int, count: int, rows: Array) -> None:
     for m in range(len(keys)):
         for t in range(rows.shape[1]):
-            rows[m, t] = _shuffled(bits_at(keys[m], (start + t) // count), (start + t) % count, count)
+            rows[m, t] = permuted((start + t) % count, count, bits_at(keys[m], (start + t) // count), 8, 0)
 
 
 class TableEnvironment(BanditEnvironment):

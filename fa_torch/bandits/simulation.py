@@ -8,8 +8,8 @@ import torch
 from fa_torch.arrays import Array, State, nest, unnest
 from fa_torch.bandits.agents.base import BanditAgent
 from fa_torch.bandits.environments import BanditEnvironment
-from fa_torch.compiled.jit import kernel
-from fa_torch.compiled.threads import spread
+from fa_torch.jit.decorators import jit_kernel
+from fa_torch.jit.threads import parallel_for
 from fa_torch.study.results import Curve
 
 _POINTS = 200
@@ -17,7 +17,7 @@ _SLICE_SECONDS = 0.25
 _CHUNK_VALUES = 2**17  # A member's rounds are drawn in chunks that stay in the cache.
 
 
-@kernel
+@jit_kernel
 def _add_up(expected: Array, rewards: Array, arms: Array, done: int, steps: Array, sums: Array, points: Array) -> None:
     """Add to each member's regret and reward, (m, 2), and copy them to points, (m, 2, T), at the listed steps."""
     first = 0
@@ -65,7 +65,7 @@ class Simulation:
         if self._agent.lockstep:
             self._play(slice(0, count), stop)
         else:
-            spread(one_by_one, count, self._seconds * (stop - self._done))
+            parallel_for(one_by_one, count, self._seconds * (stop - self._done))
         measured = (time.perf_counter() - began) / (stop - self._done)
         self._seconds, self._done = min(max(measured, self._seconds / 2), self._seconds * 4), stop
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from fa_torch.arrays import Array, State
-from fa_torch.compiled.threads import each
 from fa_torch.data.columns import Columns
 from fa_torch.data.constancy import is_constant
 from fa_torch.features.polynomial import quoted
+from fa_torch.jit.threads import parallel_map
 
 _BLOCK = 2**18  # Values handled at once, so that they stay in the cache.
 _KNOTS = 512
@@ -134,7 +134,7 @@ class Encoder:
             centre[block], gain[block] = standardiser(values, centred, stored=True)
 
         step = max(1 if columns.numbers.flags.f_contiguous else 16, _BLOCK // len(rows))
-        each(fit_block, [slice(start, start + step) for start in range(0, len(fill), step)])
+        parallel_map(fit_block, [slice(start, start + step) for start in range(0, len(fill), step)])
         levels = fit_levels(columns, rows) if levels is None else levels
         gain = gain if scaled else np.sign(gain)
         return cls(fill, centre, gain, levels, tuple(quantiles[i] for i in sorted(quantiles)))

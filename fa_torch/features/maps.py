@@ -5,8 +5,8 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import inlined, kernel, part
 from fa_torch.features.vectors import FeatureIndex, add, or_if_sparse
+from fa_torch.jit.decorators import jit_inline, jit_internal, jit_kernel
 
 GRID, RAW, POLYNOMIAL, FOURIER, RADIAL, LISTED = range(6)
 # The columns of Basis.inputs. A map works on u = (x - SHIFT) SCALE. COUNT is the number of cells, frequencies,
@@ -35,7 +35,7 @@ class DenseEncoder(NamedTuple):
     scratch: Array
 
 
-@part
+@jit_internal
 def _clipped(u: float, top: float) -> float:
     return (u if u < top else top) if u > 0 else 0.0  # NaN gives 0, so that no index is ever out of range.
 
@@ -52,7 +52,7 @@ def _grid(phi: Array, basis: Basis, x: Array, scratch: Array) -> None:
             phi[t] += np.int32(cells + offsets[j, t]) * stride
 
 
-@part
+@jit_internal
 def _raw(phi: Array, inputs: Array, u: Array) -> None:
     """Each input, or its one-hot columns, and then a constant 1 if there is room for it."""
     phi[len(phi) - 1], at = 1.0, 0
@@ -64,7 +64,7 @@ def _raw(phi: Array, inputs: Array, u: Array) -> None:
         at += max(count, 1)
 
 
-@part
+@jit_internal
 def _polynomial(phi: Array, factors: Array, u: Array) -> None:
     for i in range(len(phi)):
         product = 1.0
@@ -73,7 +73,7 @@ def _polynomial(phi: Array, factors: Array, u: Array) -> None:
         phi[i] = product
 
 
-@part
+@jit_internal
 def _fourier(phi: Array, inputs: Array, cross: bool, u: Array, sines: Array) -> None:
     """cos(π c·u) for each vector c of frequencies. Raising one frequency turns (cos, sin) by a fixed angle."""
     phi[0], sines[0], done = 1.0, 0.0, 1
@@ -88,7 +88,7 @@ def _fourier(phi: Array, inputs: Array, cross: bool, u: Array, sines: Array) -> 
             last, done = done, done + block
 
 
-@part
+@jit_internal
 def _radial(phi: Array, inputs: Array, width: float, u: Array) -> None:
     """exp(-‖u - c‖² / 2σ²) for each centre c of a grid, as a product over the inputs."""
     phi[0], done = 1.0, 1
@@ -122,13 +122,13 @@ def encode(phi: Array, basis: Basis, x: Array, scratch: Array) -> None:
         _radial(phi, inputs, basis.width, scratch)
 
 
-@kernel
+@jit_kernel
 def _encode_rows(phi: Array, basis: Basis, states: Array, scratch: Array) -> None:
     for i in range(len(states)):
         encode(phi[i], basis, states[i], scratch)
 
 
-@inlined
+@jit_inline
 def encode_dense(encoder: DenseEncoder, x: Array, into: Array) -> None:
     """Write all D numbers of φ(x), even for a sparse basis."""
     encode(encoder.phi, encoder.basis, x, encoder.scratch)
@@ -137,7 +137,7 @@ def encode_dense(encoder: DenseEncoder, x: Array, into: Array) -> None:
     add(encoder.phi, 1.0, into)
 
 
-@kernel
+@jit_kernel
 def encode_dense_rows(encoder: DenseEncoder, states: Array, into: Array) -> None:
     for i in range(len(states)):
         encode_dense(encoder, states[i], into[i])

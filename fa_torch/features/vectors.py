@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import overload
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import inlined
+from fa_torch.jit.decorators import jit_inline
 
 F = TypeVar("F", bound=Callable[..., Any])
 FeatureIndex = np.uint32  # Unsigned, so that indexing does not test for a negative index.
@@ -26,7 +26,7 @@ def or_if_sparse(sparse: Callable[..., Any]) -> Callable[[F], F]:
         def pick(phi: Any, *_: Any) -> Any:
             return sparse if isinstance(phi.dtype, types.Integer) else dense
 
-        compiled: Any = inlined(dense)
+        compiled: Any = jit_inline(dense)
         options = {name: value for name, value in compiled.targetoptions.items() if name != "nopython"}
         overload(dense, jit_options=options)(pick)
         return dense

@@ -6,11 +6,11 @@ values: (A,), one for each action. NaN never wins, unless there is nothing else.
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import kernel, part
-from fa_torch.compiled.streams import below, uniform
+from fa_torch.jit.decorators import jit_internal, jit_kernel
+from fa_torch.jit.streams import below, uniform
 
 
-@part
+@jit_internal
 def highest(values: Array) -> tuple[float, int, int]:
     """The highest value, the first action that has it, and how many do."""
     top, first, ties = -np.inf, 0, 0
@@ -22,7 +22,7 @@ def highest(values: Array) -> tuple[float, int, int]:
     return top, first, ties
 
 
-@part
+@jit_internal
 def argmax(values: Array, streams: Array, member: int) -> int:
     """One of the best actions, each as likely as the next. It draws a number only if there is a tie."""
     top, first, ties = highest(values)
@@ -39,7 +39,7 @@ def argmax(values: Array, streams: Array, member: int) -> int:
     return first
 
 
-@part
+@jit_internal
 def epsilon_greedy(values: Array, epsilon: float, streams: Array, member: int) -> int:
     """With probability ε any action, and otherwise one of the best."""
     if epsilon > 0 and uniform(streams, member) < epsilon:
@@ -47,7 +47,7 @@ def epsilon_greedy(values: Array, epsilon: float, streams: Array, member: int) -
     return argmax(values, streams, member)
 
 
-@part
+@jit_internal
 def chance(values: Array, epsilon: float, action: int) -> float:
     """The probability that `epsilon_greedy` picks this action."""
     top, _, ties = highest(values)
@@ -56,7 +56,7 @@ def chance(values: Array, epsilon: float, action: int) -> float:
     return epsilon / len(values) + ((1 - epsilon) / ties if values[action] == top else 0.0)
 
 
-@kernel
+@jit_kernel
 def choose(values: Array, epsilon: Array, streams: Array) -> tuple[Array, Array]:
     """Each member's ε-greedy action and its probability. values: (M, A), and epsilon: (M,), 0 for greedy."""
     actions, chances = np.empty(len(values), np.int64), np.empty(len(values))

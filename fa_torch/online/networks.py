@@ -20,7 +20,7 @@ class AgentNetworks:
         self.weights, self.device = self.engine.get_weights(), work.device  # (M, P), which may be changed in place.
         self.real = np.float64 if self.engine.dtype == torch.float64 else np.float32
         self._source = torch.arange(len(work), device=work.device)
-        self._in_order: dict[int, torch.Tensor] = {}
+        self._in_order: dict[int, Array] = {}
         self._batch: Tables | None = None
 
     @property
@@ -35,16 +35,20 @@ class AgentNetworks:
     def _send(self, array: Array) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def _all_rows(self, count: int) -> torch.Tensor:
+    def _all_rows(self, count: int) -> Array:
+        """(M, 1, count)."""
         if count not in self._in_order:
             self._in_order = self._in_order if len(self._in_order) < 8 else {}
-            self._in_order[count] = self._send(np.tile(np.arange(count, dtype=np.int32), (len(self._source), 1)))
+            self._in_order[count] = np.tile(np.arange(count, dtype=np.int32), (len(self._source), 1, 1))
         return self._in_order[count]
 
     def outputs(self, x: Array) -> Array:
         """(M, B, D) -> (M, B, K)."""
-        inputs = self._send(np.require(x, self.real, ["C", "W"]))
-        return self.engine.predict(Tables(inputs, inputs, self._source), self._all_rows(x.shape[1])).cpu().numpy()
+        x, rows = np.require(x, self.real, ["C", "W"]), self._all_rows(x.shape[1])
+        if isinstance(self.engine, NumbaEngine):
+            return self.engine.predict_on_host(x, rows)
+        tables = Tables(inputs := self._send(x), inputs, self._source)
+        return self.engine.predict(tables, self._send(rows[:, 0])).cpu().numpy()
 
     def outputs_on_shared_rows(self, x: Array, members: Array) -> Array:
         """Of the listed members. (N, D) -> (m, N, K)."""
@@ -56,15 +60,15 @@ class AgentNetworks:
 
     def step(self, x: Array, y: Array, lr: Array, rows: Array | None = None) -> None:
         """y: (M, B, K) and lr: (M, 1). rows: (M, 1, B) as engines take them, if some members are to skip this step."""
-        inputs, targets = (torch.from_numpy(np.require(values, self.real, ["C", "W"])) for values in (x, y))
-        if self._batch is None or self._batch.x.shape != x.shape or self.can_be_compiled:
-            inputs, targets = (own.to(self.device, copy=not self.can_be_compiled) for own in (inputs, targets))
-            self._batch = Tables(inputs, targets, self._source)
-        else:  # A captured step reads the same buffers each time.
-            self._batch.x.copy_(inputs)
-            self._batch.y.copy_(targets)
-        chosen = self._all_rows(x.shape[1])[:, None] if rows is None else self._send(rows)
-        self.engine.train(self._batch, chosen, self._send(lr))
+        x, y = np.ascontiguousarray(x, self.real), np.ascontiguousarray(y, self.real)
+        rows = self._all_rows(x.shape[1]) if rows is None else rows
+        if isinstance(self.engine, NumbaEngine):
+            return self.engine.step_on_host(x, y, rows, lr)
+        if self._batch is None or self._batch.x.shape != x.shape:
+            self._batch = Tables(self._send(x.copy()), self._send(y.copy()), self._source)
+        self._batch.x.copy_(torch.from_numpy(x))  # A captured step reads the same buffers each time.
+        self._batch.y.copy_(torch.from_numpy(y))
+        return self.engine.train(self._batch, self._send(rows), self._send(lr))
 
     def state(self) -> State:
         """`store` is the weights and both moments, (3, M, P), and `totals` the summed loss and its rows, (M, 2)."""

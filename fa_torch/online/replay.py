@@ -6,20 +6,20 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fa_torch.arrays import Array, State, nest, unnest
-from fa_torch.compiled.jit import kernel, part
-from fa_torch.compiled.streams import below, stream_keys
+from fa_torch.jit.decorators import jit_internal, jit_kernel
+from fa_torch.jit.streams import below, stream_keys
 
 Fields = Mapping[str, tuple[tuple[int, ...], DTypeLike]]  # By name: the shape of one step's value, and its type.
 
 
-@part
+@jit_internal
 def claim(added: Array, member: int, capacity: int) -> int:
     """The row that a member's next step goes to, which is its oldest once the buffer is full."""
     added[member] += 1
     return int((added[member] - 1) % capacity)
 
 
-@part
+@jit_internal
 def draw(added: Array, streams: Array, member: int, capacity: int, rows: Array) -> None:
     """Fill rows, (B,), from the member's own stream, with replacement. They are -1 while it holds nothing."""
     held = min(added[member], capacity)
@@ -27,13 +27,13 @@ def draw(added: Array, streams: Array, member: int, capacity: int, rows: Array) 
         rows[i] = below(streams, member, held) if held > 0 else -1
 
 
-@kernel
+@jit_kernel
 def _claim_all(added: Array, capacity: int, members: Array, rows: Array) -> None:
     for i in range(len(members)):
         rows[i] = claim(added, members[i], capacity)
 
 
-@kernel
+@jit_kernel
 def _draw_all(added: Array, streams: Array, capacity: int, members: Array, rows: Array) -> None:
     for m in members:
         draw(added, streams, m, capacity, rows[m])

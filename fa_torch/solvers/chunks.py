@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fa_torch.compiled.threads import each, n_threads
+from fa_torch.jit.threads import n_threads, parallel_map
 
 R = TypeVar("R")
 _LARGE_PRODUCT = 2e8
@@ -68,7 +68,7 @@ class Chunks:
             return
         count = max(2 * n_threads(), min(256, _HELD_VALUES // self.width**2))
         for at in range(0, len(self.pieces), count):
-            yield from each(lambda rows: work(self.make(rows), rows), self.pieces[at : at + count])
+            yield from parallel_map(lambda rows: work(self.make(rows), rows), self.pieces[at : at + count])
 
     def sum(self, work: Callable[[Tensor, slice], Tensor]) -> Tensor:
         return reduce(Tensor.add_, self.map(work))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.threads import each, one_core
+from fa_torch.jit.threads import one_core, parallel_map
 from fa_torch.solvers.chunks import Chunks, is_small, product
 from fa_torch.solvers.logistic import SEPARABLE, SOLVED, STALLED, Logistic
 from fa_torch.solvers.qr_reduction import System
@@ -40,7 +40,7 @@ def fit_regression(system: System, l1: Array, l2: Array) -> Fits:
         from fa_torch.solvers.lasso import lasso_path  # Only a lasso waits for Numba to load.
 
         z = np.ascontiguousarray(system.z.T.cpu().numpy()).T
-        paths = each(lambda y: lasso_path(z, y, l1[sparse], l2[sparse]), system.y.T.cpu().numpy())
+        paths = parallel_map(lambda y: lasso_path(z, y, l1[sparse], l2[sparse]), system.y.T.cpu().numpy())
         w[sparse] = torch.from_numpy(np.stack([weights for weights, _ in paths], axis=-1)).to(w)
         status[sparse] = np.where(np.all([converged for _, converged in paths], axis=0), SOLVED, STALLED)
     return Fits(system.on_features(w, system.y_mean), status, rank, spectra)

@@ -3,21 +3,21 @@
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import kernel, part
-from fa_torch.compiled.simd import dot, multiply, transpose
+from fa_torch.jit.decorators import jit_internal, jit_kernel
+from fa_torch.jit.simd import dot, multiply, transpose
 
 GAP = 1e-13  # Stop when the duality gap is this share of |y|².
 _ROUNDS = 500
 _SWEEPS = 8
 
 
-@part
+@jit_internal
 def _subtract(column: Array, step: float, residual: Array) -> None:
     for i in range(len(residual)):
         residual[i] -= step * column[i]
 
 
-@part
+@jit_internal
 def _sweep(z: Array, sizes: Array, working: Array, l1: float, l2: float, w: Array, residual: Array) -> bool:
     """Minimise over each working weight in turn, by soft thresholding. Returns whether any sign changed."""
     changed = False
@@ -32,7 +32,7 @@ def _sweep(z: Array, sizes: Array, working: Array, l1: float, l2: float, w: Arra
     return changed
 
 
-@part
+@jit_internal
 def _solve(matrix: Array, size: int, b: Array) -> None:
     """b <- matrix⁻¹ b by Cholesky, in place. A singular direction gets a tiny pivot, and so a long step."""
     for i in range(size):
@@ -46,7 +46,7 @@ def _solve(matrix: Array, size: int, b: Array) -> None:
         _subtract(matrix[i * size :], b[i], b[:i])
 
 
-@kernel
+@jit_kernel
 def _newton_on_support(z: Array, gram: Array, support: Array, l1: float, l2: float, w: Array, residual: Array) -> None:
     """With the signs fixed the objective is quadratic: go to its minimum, dropping weights that reach zero."""
     size, depth = len(support), len(residual)
@@ -92,7 +92,7 @@ def _newton_on_support(z: Array, gram: Array, support: Array, l1: float, l2: flo
             return
 
 
-@kernel
+@jit_kernel
 def _path(z: Array, gram: Array, y: Array, l1s: Array, l2s: Array, w: Array, out: Array, gaps: Array) -> None:
     n_terms, depth = z.shape
     sizes, correlations, residual = np.empty(n_terms), np.empty(n_terms), np.empty(depth)

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fa_torch.arrays import Array, State
-from fa_torch.compiled.streams import stream_keys
-from fa_torch.compiled.threads import n_threads, spread
 from fa_torch.config.td import TDConfig
+from fa_torch.jit.streams import stream_keys
+from fa_torch.jit.threads import n_threads, parallel_for
 from fa_torch.td import records
 from fa_torch.td.environments.gymnasium import GymnasiumEnvs, PooledEnvs
 from fa_torch.td.migration import from_format_1
@@ -117,7 +117,9 @@ class AgentStack(ABC):
         n_steps = max(1, int(seconds / 2 * min(n_threads(), len(members)) / (len(members) * step_time)))
         to_pause = self.progress["steps"].max() / max(1, self.progress["points"].max())  # Judged by the points so far.
         expected = min(n_steps, to_pause) if to_pause and self.settings["pauses_at_points"][0] else n_steps
-        spread(lambda start, stop: run(members[start:stop], n_steps), len(members), len(members) * expected * step_time)
+        parallel_for(
+            lambda start, stop: run(members[start:stop], n_steps), len(members), len(members) * expected * step_time
+        )
 
     def share_done(self) -> float:
         running = self.progress["phase"] != STOPPED

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from fa_torch.arrays import Array, State
-from fa_torch.compiled.streams import stream_keys
 from fa_torch.errors import UserError
 from fa_torch.features.maps import FOURIER, GRID, LISTED, POLYNOMIAL, RADIAL, Basis, dense_features, features
 from fa_torch.features.space import StateSpace, StateVariable
+from fa_torch.jit.streams import stream_keys
 from fa_torch.online.exploration import choose
 from fa_torch.storage.files import read_arrays, read_json, write_arrays, write_json
 from fa_torch.td.bounds import check_states

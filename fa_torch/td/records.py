@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import inlined
+from fa_torch.jit.decorators import jit_inline
 
 TD, TDC, LSTD, SARSA, EXPECTED_SARSA, Q = range(6)
 METHODS = {"td": TD, "tdc": TDC, "lstd": LSTD, "sarsa": SARSA, "expected_sarsa": EXPECTED_SARSA, "q": Q}
@@ -131,6 +131,6 @@ class TDTransition(NamedTuple):
     ratio: float  # π(a|s) / b(a|s)
 
 
-@inlined
+@jit_inline
 def read_transition(row: Array) -> TDTransition:
     return TDTransition(row[REWARD], row[TERMINAL] > 0, row[TRUNCATED] > 0, row[RATIO])

@@ -5,7 +5,7 @@ from typing import Final
 import numpy as np
 
 from fa_torch.arrays import Array, State
-from fa_torch.compiled.jit import inlined, part
+from fa_torch.jit.decorators import jit_inline, jit_internal
 from fa_torch.td.records import GREEDY, LSTD, STOPPED, TRAINING, TRIAL, TDArrays, TDMember, TDTransition
 from fa_torch.td.td_error import td_error
 
@@ -14,19 +14,19 @@ RETURN, LENGTH, TD_ERROR, VALUE_ERROR = range(4)
 _DIVERGENCE: Final = 1e6  # A TD error this many times the largest reward is divergence, though it is finite.
 
 
-@part
+@jit_internal
 def _scheduled(first: float, final: float, share: float, geometric: bool) -> float:
     if share >= 1 or first == final:
         return final
     return float(first * (final / first) ** share if geometric else first + (final - first) * share)
 
 
-@inlined
+@jit_inline
 def _start_episode(member: TDMember) -> None:
     member.progress.needs_reset, member.progress.episode_steps, member.statistics.episode_return = True, 0, 0.0
 
 
-@part
+@jit_internal
 def _end_episode(member: TDMember, history: Array) -> None:
     progress, sums = member.progress, member.statistics
     progress.episodes += 1
@@ -45,7 +45,7 @@ def _end_episode(member: TDMember, history: Array) -> None:
     _start_episode(member)
 
 
-@part
+@jit_internal
 def _write_point(member: TDMember, curves: Array) -> None:
     """Write the next point of the curves. The last one ends training."""
     settings, progress, sums, point = member.settings, member.progress, member.statistics, member.progress.points
@@ -67,7 +67,7 @@ def _write_point(member: TDMember, curves: Array) -> None:
     _start_episode(member)
 
 
-@part
+@jit_internal
 def _end_greedy_episode(member: TDMember, truncated: bool) -> None:
     progress, sums = member.progress, member.statistics
     sums.greedy_episodes += 1
@@ -79,7 +79,7 @@ def _end_greedy_episode(member: TDMember, truncated: bool) -> None:
     _start_episode(member)
 
 
-@part
+@jit_internal
 def _add_return_error(member: TDMember, transition: TDTransition, value: float, next_value: float, ends: bool) -> None:
     """Add to Σ(G - v)², where v was predicted before its return G was seen (Sutton and Barto 2018, 11.24).
 
@@ -95,7 +95,7 @@ def _add_return_error(member: TDMember, transition: TDTransition, value: float, 
     sums.residual_count += 1
 
 
-@inlined
+@jit_inline
 def count_transition(arrays: TDArrays, m: int, transition: TDTransition, value: float, next_value: float) -> None:
     """Count member m's transition between states with these values. It may end an episode, a point or a phase."""
     member: TDMember = arrays.members[m]

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fa_torch.arrays import Array, unnest
-from fa_torch.compiled.threads import n_threads
 from fa_torch.config.study import Study
 from fa_torch.config.td import CHAINS, FeaturesConfig, TDConfig, TDEnvConfig
 from fa_torch.devices import choose_device, require_memory
 from fa_torch.errors import UserError
+from fa_torch.jit.threads import n_threads
 from fa_torch.models.description import Network
 from fa_torch.models.networks import check_sizes
 from fa_torch.report.elements import number

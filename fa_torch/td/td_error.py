@@ -1,25 +1,25 @@
 """The TD error, and the policies whose values it compares. Linear and neural agents both use these."""
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import inlined
-from fa_torch.compiled.streams import below
+from fa_torch.jit.decorators import jit_inline
+from fa_torch.jit.streams import below
 from fa_torch.online.exploration import epsilon_greedy, highest
 from fa_torch.td.records import AGENT_STREAM, EXPECTED_SARSA, SARSA, Q, TDMember
 
 
-@inlined
+@jit_inline
 def td_target(reward: float, discount: float, next_value: float) -> float:
     """r + γ v(s′). It is a plain number, so no gradient flows through the next state."""
     return reward + discount * next_value
 
 
-@inlined
+@jit_inline
 def td_error(value: float, reward: float, discount: float, next_value: float) -> float:
     """δ = r + γ v(s′) − v(s) (Sutton and Barto 2018, section 9.3). A terminal next state has the value 0."""
     return td_target(reward, discount, next_value) - value
 
 
-@inlined
+@jit_inline
 def state_value(method: int, values: Array, action: int, epsilon: float) -> float:
     """v(s′) as a method defines it, from the (A,) values of that state's actions and the one chosen there."""
     if method == Q:
@@ -32,7 +32,7 @@ def state_value(method: int, values: Array, action: int, epsilon: float) -> floa
     return float(values[action if method == SARSA else 0])
 
 
-@inlined
+@jit_inline
 def choose_action(member: TDMember, values: Array, streams: Array, n_actions: int) -> int:
     """ε-greedy for control. An agent that only predicts picks uniformly."""
     if member.settings.controls:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import kernel
-from fa_torch.compiled.streams import shuffle, stream_keys
-from fa_torch.compiled.threads import n_threads, spread
 from fa_torch.config.fit import FitConfig
+from fa_torch.jit.decorators import jit_kernel
+from fa_torch.jit.streams import shuffle, stream_keys
+from fa_torch.jit.threads import n_threads, parallel_for
 from fa_torch.training.engines.base import Engine, StateDict, Tables
 from fa_torch.training.schedules import Schedules
 
@@ -36,7 +36,7 @@ class BatchPlan(NamedTuple):
     fewest_rows: int  # A smaller last batch is left out.
 
 
-@kernel
+@jit_kernel
 def fill_batches(
     start: int, stop: int, counts: Array, keys: Array, plan: BatchPlan, first: int, rows: Array, own_step: Array
 ) -> None:
@@ -126,7 +126,7 @@ class TableBatches:
         rows = np.empty((len(running), n_steps, self._size), dtype=np.int32)
         own_step = np.empty(rows.shape[:2], dtype=np.int64)
         arguments = self.counts.train * running, self._keys, self._plan, self.step, rows, own_step
-        spread(lambda start, stop: fill_batches(start, stop, *arguments), len(rows), rows.size * 3e-9)
+        parallel_for(lambda start, stop: fill_batches(start, stop, *arguments), len(rows), rows.size * 3e-9)
         lr = self._schedules.at(own_step + self._steps_before)
         device = self.tables.source.device
         engine.train(self.tables, torch.from_numpy(rows).to(device), torch.from_numpy(lr).to(device))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fa_torch.compiled.streams import stream_keys
+from fa_torch.jit.streams import stream_keys
 from fa_torch.online.exploration import choose
 
 NAN, INF = np.nan, np.inf

@@ -6,20 +6,21 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from fa_torch.arrays import Array, State
-from fa_torch.bandits.agents.calls import specialise
 from fa_torch.bandits.agents.exploration import HYPERPARAMETERS
 from fa_torch.bandits.inputs import ContextInput, Vector
-from fa_torch.compiled.streams import stream_keys
 from fa_torch.config.bandit import BanditAgentConfig
+from fa_torch.jit.decorators import specialise
+from fa_torch.jit.streams import stream_keys
 
 if TYPE_CHECKING:
     import torch
 
+ONLY_MEMBER: Any = np.int64(0)  # Of a live agent. A literal 0 would make Numba compile each callee a second time.
 _LIVE_SAMPLES = 64  # Thompson draws from which a live agent estimates its probabilities.
 
 

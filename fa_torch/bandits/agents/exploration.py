@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import part
-from fa_torch.compiled.streams import normal, uniform
+from fa_torch.jit.decorators import jit_internal
+from fa_torch.jit.streams import normal, uniform
 from fa_torch.online.exploration import highest
 
 Record = Any  # An element of a record array, whose fields a kernel reads as attributes.
@@ -21,7 +21,7 @@ HYPERPARAMETERS = np.dtype([("thompson_samples", np.int64), *((name, np.float64)
 MEAN, WIDTH, SCORE, PROBABILITY = range(4)
 
 
-@part
+@jit_internal
 def _share_among_best(scores: Array, mass: float, probabilities: Array) -> None:
     top, first, ties = highest(scores)
     if ties == 1:
@@ -32,7 +32,7 @@ def _share_among_best(scores: Array, mass: float, probabilities: Array) -> None:
             probabilities[i] += mass / (ties if ties else len(scores))
 
 
-@part
+@jit_internal
 def _inverse_gap(scores: Array, gamma: float, probabilities: Array) -> None:
     """p(a) = 1 / (A + γ gap(a)), and the best arm takes the rest (Foster and Rakhlin 2020)."""
     top, rest = highest(scores)[0], 1.0
@@ -43,7 +43,7 @@ def _inverse_gap(scores: Array, gamma: float, probabilities: Array) -> None:
     _share_among_best(scores, rest, probabilities)
 
 
-@part
+@jit_internal
 def choose(hyper: Record, gamma: float, arm_scores: Array, offered: Array, streams: Array, m: int) -> int:
     """Fill the probability of each offered arm, and return the place in `offered` of one drawn from them.
 
@@ -71,13 +71,13 @@ def choose(hyper: Record, gamma: float, arm_scores: Array, offered: Array, strea
     return drawn
 
 
-@part
+@jit_internal
 def clip_reward(hyper: Record, reward: float) -> float:
     """A reward as it enters the statistics that all arms share."""
     return float(min(max(reward, hyper.reward_low), hyper.reward_high))
 
 
-@part
+@jit_internal
 def reward_std(total: float, summed: float, squares: float) -> float:
     """The standard deviation of the rewards so far, which is the unit of exploration. 1 until they vary."""
     variance = squares / total - (summed / total) ** 2 if total > 0 else 0.0

@@ -14,11 +14,11 @@ import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.bandits.agents import scaling
-from fa_torch.bandits.agents.calls import ONLY_MEMBER, brief
+from fa_torch.bandits.agents.base import ONLY_MEMBER
 from fa_torch.bandits.agents.exploration import MEAN, PROBABILITY, WIDTH, choose, clip_reward, reward_std
 from fa_torch.bandits.agents.scaling import CENTRE, SQUARES, SUM, VARIANCE
-from fa_torch.compiled.jit import inlined, kernel, part
-from fa_torch.compiled.simd import dot, multiply
+from fa_torch.jit.decorators import jit_holding_gil, jit_inline, jit_internal, jit_kernel
+from fa_torch.jit.simd import dot, multiply
 
 # rescale_at: the count at which to take a new scale. reward_origin: the first reward, from which all sums measure.
 # weight_origin: with forgetting, the clock of a round with weight 1.
@@ -42,7 +42,7 @@ class RidgeState(NamedTuple):
     streams: Array
 
 
-@part
+@jit_internal
 def _update(state: RidgeState, m: int, x: Array, arm: int, reward: float, clock: int) -> None:
     """A ← A + φφ' and b ← b + φr for the played arm, with A⁻¹ kept current by the Sherman-Morrison formula."""
     statistics, scratch, size = state.statistics[m], state.scratch[m], len(state.factors)
@@ -61,7 +61,7 @@ def _update(state: RidgeState, m: int, x: Array, arm: int, reward: float, clock:
         _add_outer(inverse, solved, -weight / (1 + weight * dot(solved, terms, size)), size, scratch[_SPARE])
 
 
-@part
+@jit_internal
 def _choose_arm(state: RidgeState, m: int, x: Array, offered: Array) -> int:
     """mean = r̄ + w·φ, and width = σ √(φ'A⁻¹φ), where σ is the standard deviation of all rewards."""
     statistics, scratch, scores = state.statistics[m], state.scratch[m], state.arm_scores[m]
@@ -82,7 +82,7 @@ def _choose_arm(state: RidgeState, m: int, x: Array, offered: Array) -> int:
     return choose(state.hyper[m], 0.0, scores, offered, state.streams, m)
 
 
-@inlined
+@jit_inline
 def _add_reward(state: RidgeState, m: int, arm: int, weight: float, reward: float, replaced: float) -> None:
     """Exchange one reward for another in the sums, with the terms in scratch. The origin stands for none."""
     statistics = state.statistics[m]
@@ -94,7 +94,7 @@ def _add_reward(state: RidgeState, m: int, arm: int, weight: float, reward: floa
         state.targets[m, arm, t] += weight * (new - old) * state.scratch[m, _TERMS, t]
 
 
-@inlined
+@jit_inline
 def _round_weight(state: RidgeState, m: int, clock: int) -> tuple[float, bool]:
     """A round's weight, and whether all sums were shrunk first, which leaves the inverses stale."""
     statistics, forgetting = state.statistics[m], state.hyper[m].forgetting
@@ -112,13 +112,13 @@ def _round_weight(state: RidgeState, m: int, clock: int) -> tuple[float, bool]:
     return 1.0, True
 
 
-@part
+@jit_internal
 def _shrink(values: Array, factor: float) -> None:
     for at in range(len(values)):
         values[at] = values[at] * factor if abs(values[at]) > 1e-200 else 0.0  # Never a slow denormal number.
 
 
-@part
+@jit_internal
 def _solve(state: RidgeState, m: int) -> None:
     """Take the present scale, and invert Σφφ' + Λ for every arm."""
     statistics, moments, size, l2 = state.statistics[m], state.moments[m], len(state.factors), state.hyper[m].l2
@@ -134,7 +134,7 @@ def _solve(state: RidgeState, m: int) -> None:
         _invert(matrix, moments[VARIANCE], state.scratch[m])
 
 
-@part
+@jit_internal
 def _invert(matrix: Array, variance: Array, scratch: Array) -> None:
     """Invert in place by the sweep operator (Goodnight 1979). Terms that never varied get rows of zeros."""
     size, row = len(variance), scratch[_VECTOR]
@@ -151,7 +151,7 @@ def _invert(matrix: Array, variance: Array, scratch: Array) -> None:
         matrix[at] = -matrix[at]
 
 
-@part
+@jit_internal
 def _expand(x: Array, origin: Array, set_origin: bool, factors: Array, scratch: Array) -> bool:
     """Write the terms of a context to scratch. Returns whether most of them are zero."""
     inputs, nonzero = scratch[_VECTOR], 0
@@ -166,12 +166,12 @@ def _expand(x: Array, origin: Array, set_origin: bool, factors: Array, scratch: 
     return 3 * nonzero < len(factors)
 
 
-@part
+@jit_internal
 def _product(a: Array, b: Array, c: Array, rows: int, depth: int, width: int, add: bool) -> None:
     multiply(a, depth, 1, b, c, rows, depth, width, add)
 
 
-@part
+@jit_internal
 def _times(matrix: Array, terms: Array, size: int, sparse: bool, out: Array) -> None:
     """out = matrix φ, for a symmetric matrix."""
     _product(terms, matrix, out, 1, 1 if sparse else size, size, False)
@@ -180,31 +180,31 @@ def _times(matrix: Array, terms: Array, size: int, sparse: bool, out: Array) -> 
             _product(terms[t:], matrix[t * size :], out, 1, 1, size, True)
 
 
-@part
+@jit_internal
 def _add_outer(matrix: Array, vector: Array, gain: float, size: int, spare: Array) -> None:
     for t in range(size):
         spare[t] = gain * vector[t]
     _product(spare, vector, matrix, size, 1, size, True)
 
 
-@kernel
+@jit_kernel
 def solve(state: RidgeState) -> None:
     for m in range(len(state.streams)):
         _solve(state, m)
 
 
-@brief
+@jit_holding_gil
 def decide(state: RidgeState, x: Array, offered: Array) -> tuple[int, float]:
     place = _choose_arm(state, ONLY_MEMBER, x, offered)
     return place, state.arm_scores[0, PROBABILITY, place]
 
 
-@brief
+@jit_holding_gil
 def learn(state: RidgeState, x: Array, arm: int, reward: float, clock: int) -> None:
     _update(state, ONLY_MEMBER, x, arm, reward, clock)
 
 
-@brief
+@jit_holding_gil
 def correct(state: RidgeState, x: Array, arm: int, old: float, new: float, clock: int) -> None:
     weight, stale = _round_weight(state, ONLY_MEMBER, clock)
     _expand(x, state.origin[0], False, state.factors, state.scratch[0])
@@ -213,7 +213,7 @@ def correct(state: RidgeState, x: Array, arm: int, old: float, new: float, clock
         _solve(state, ONLY_MEMBER)
 
 
-@kernel
+@jit_kernel
 def play(state: RidgeState, first: int, x: Array, rewards: Array, clock: int, offered: Array, arms: Array) -> None:
     for i in range(len(x)):
         for t in range(x.shape[1]):

@@ -11,12 +11,12 @@ import torch
 from fa_torch.arrays import Array, State, nest, unnest
 from fa_torch.bandits.agents import neural_kernels as kernels
 from fa_torch.bandits.agents.base import BanditAgent, BanditSpec, MemberCost, as_records
-from fa_torch.bandits.agents.calls import specialise
 from fa_torch.bandits.agents.exploration import PROBABILITY, WIDTH
 from fa_torch.bandits.agents.scaling import CENTRE, VARIANCE
 from fa_torch.bandits.inputs import ContextInput, Vector
 from fa_torch.config.bandit import BanditAgentConfig
 from fa_torch.config.fit import FitConfig
+from fa_torch.jit.decorators import specialise
 from fa_torch.models.description import Network
 from fa_torch.online.networks import AgentNetworks
 from fa_torch.online.replay import Fields, Replay, replay_bytes

@@ -11,7 +11,7 @@ import numpy as np
 from fa_torch.arrays import Array
 from fa_torch.bandits.agents import scaling
 from fa_torch.bandits.agents.exploration import MEAN, WIDTH, Record, choose, clip_reward, reward_std
-from fa_torch.compiled.jit import kernel, part
+from fa_torch.jit.decorators import jit_internal, jit_kernel
 from fa_torch.online.replay import claim, draw
 from fa_torch.training.engines.numba.members import CompiledNetworks, predict_member, train_member
 
@@ -53,7 +53,7 @@ class NetworkTraining(NamedTuple):
     batch_rows: Array  # (M, 1, B): all rows, in order.
 
 
-@part
+@jit_internal
 def _standardise(shifted: Array, affine: Array, out: Array) -> None:
     bound, centre, gain = out.dtype.type(1e6), affine[0], affine[1]  # Bounded, so as never to overflow.
     for j in range(len(centre)):
@@ -61,13 +61,13 @@ def _standardise(shifted: Array, affine: Array, out: Array) -> None:
         out[j] = bound if value > bound else -bound if value < -bound else value
 
 
-@part
+@jit_internal
 def _set_input(state: NeuralState, m: int, x: Array) -> None:
     scaling.shift(x, state.origin[m], False, state.shifted[m, 1:])
     _standardise(state.shifted[m, 1:], state.affine[m], state.inputs[m, 0])
 
 
-@part
+@jit_internal
 def _choose_arm(state: NeuralState, m: int, count: int, offered: Array) -> int:
     """A width is σ/√(1 + n), or σ times the caller's. Inverse-gap weighting takes γ = gamma √(A t) / σ."""
     statistics, scores = state.statistics[m], state.arm_scores[m]
@@ -80,7 +80,7 @@ def _choose_arm(state: NeuralState, m: int, count: int, offered: Array) -> int:
     return choose(state.hyper[m], gamma, scores, offered, state.streams, m)
 
 
-@part
+@jit_internal
 def _count_reward(statistics: Record, reward: float, sign: float) -> None:
     statistics.lowest_reward = min(statistics.lowest_reward, reward)
     statistics.highest_reward = max(statistics.highest_reward, reward)
@@ -88,7 +88,7 @@ def _count_reward(statistics: Record, reward: float, sign: float) -> None:
     statistics.reward_squares += sign * (reward - statistics.reward_origin) ** 2
 
 
-@part
+@jit_internal
 def _add_round(state: NeuralState, replay: ReplayArrays, m: int, x: Array, arm: int, reward: float, clock: int) -> bool:
     """Returns whether the moments now hold a new scale."""
     row, statistics, shifted = claim(replay.added, m, replay.contexts.shape[1]), state.statistics[m], state.shifted[m]
@@ -107,7 +107,7 @@ def _add_round(state: NeuralState, replay: ReplayArrays, m: int, x: Array, arm: 
     return False
 
 
-@part
+@jit_internal
 def _draw_batch(state: NeuralState, replay: ReplayArrays, m: int) -> None:
     rows, contexts, outcomes, x, y = replay.rows[m], replay.contexts[m], replay.outcomes[m], replay.x[m], replay.y[m]
     draw(replay.added, replay.streams, m, len(contexts), rows)
@@ -119,19 +119,19 @@ def _draw_batch(state: NeuralState, replay: ReplayArrays, m: int) -> None:
         _standardise(contexts[rows[i]], affine, x[i])
 
 
-@kernel
+@jit_kernel
 def set_inputs(state: NeuralState, x: Array) -> None:
     for m in range(len(x)):
         _set_input(state, m, x[m])
 
 
-@kernel
+@jit_kernel
 def choose_arms(state: NeuralState, counts: Array, offered: Array, places: Array) -> None:
     for m in range(len(places)):
         places[m] = _choose_arm(state, m, counts[m], offered)
 
 
-@kernel
+@jit_kernel
 def add_rounds(
     state: NeuralState, replay: ReplayArrays, x: Array, arms: Array, rewards: Array, clock: int, rescaled: Array
 ) -> bool:
@@ -141,19 +141,19 @@ def add_rounds(
     return bool(rescaled.any())
 
 
-@kernel
+@jit_kernel
 def draw_batches(state: NeuralState, replay: ReplayArrays) -> None:
     for m in range(len(replay.added)):
         _draw_batch(state, replay, m)
 
 
-@kernel
+@jit_kernel
 def replace_reward(state: NeuralState, old: float, new: float) -> None:
     _count_reward(state.statistics[0], old, -1.0)
     _count_reward(state.statistics[0], clip_reward(state.hyper[0], new), 1.0)
 
 
-@kernel
+@jit_kernel
 def play(
     state: NeuralState, replay: ReplayArrays, training: NetworkTraining, m: int, start: int,
     x: Array, rewards: Array, clock: int, trains: Array, offered: Array, arms: Array,

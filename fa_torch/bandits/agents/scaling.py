@@ -7,8 +7,8 @@ any time. It stays fixed until the count of contexts has doubled, or until a var
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import inlined, part
 from fa_torch.data.constancy import FLOAT64, is_constant
+from fa_torch.jit.decorators import jit_inline, jit_internal
 
 # The rows of a member's (5, T) moments. Term 0 is the constant 1, so its sum is the total weight.
 # VARIANCE is 0 for a term that has never varied, which agents leave out. ALLOWANCE is the squared distance from
@@ -18,10 +18,10 @@ SUM, SQUARES, CENTRE, VARIANCE, ALLOWANCE = range(5)
 _MAX_GROWTH = 4.0  # The scale is stale once a variance may have grown by this many times itself.
 _RESOLUTION = 1e-10  # A variance below this share of the mean square is lost in the subtraction that finds it.
 _MAX_ROUNDS = 10_000
-_is_rounding = inlined(is_constant)
+_is_rounding = jit_inline(is_constant)
 
 
-@part
+@jit_internal
 def shift(x: Array, origin: Array, set_origin: bool, out: Array) -> None:
     """out = x - origin, and 0 for a missing number. With `set_origin`, a number's first value becomes its origin.
 
@@ -34,7 +34,7 @@ def shift(x: Array, origin: Array, set_origin: bool, out: Array) -> None:
         out[j] = 0.0 if np.isnan(moved) or _is_rounding(abs(moved), 0.0, origin[j], FLOAT64) else moved
 
 
-@part
+@jit_internal
 def observe(moments: Array, terms: Array, weight: float) -> bool:
     """Count one context. Returns whether it has made the scale stale."""
     stale = False
@@ -46,7 +46,7 @@ def observe(moments: Array, terms: Array, weight: float) -> bool:
     return stale
 
 
-@part
+@jit_internal
 def rescale(moments: Array, scaled: Array, count: float) -> float:
     """Fix the scale at the moments so far. Returns the count of contexts at which to do so again."""
     total = max(moments[SUM, 0], 1e-100)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.bandits.agents.calls import ONLY_MEMBER, brief
+from fa_torch.bandits.agents.base import ONLY_MEMBER
 from fa_torch.bandits.agents.exploration import MEAN, PROBABILITY, WIDTH, choose, clip_reward
-from fa_torch.compiled.jit import bare_kernel, inlined
-from fa_torch.compiled.streams import bits_at
+from fa_torch.jit.decorators import jit_holding_gil, jit_inline, jit_without_allocation
+from fa_torch.jit.streams import bits_at
 
 STATISTICS = ("clock", "n_contexts", "lowest_reward", "highest_reward")
 _OVERFLOW_ROW = 1  # Shared by all contexts that arrive once the table is full. Row 0 stays empty, for a new context.
@@ -29,12 +29,12 @@ class UcbState(NamedTuple):
     streams: Array
 
 
-@inlined
+@jit_inline
 def _decay(forgetting: float, rounds: float) -> float:
     return float(forgetting**rounds) if forgetting < 1 else 1.0
 
 
-@inlined
+@jit_inline
 def _find_row(state: UcbState, m: int, x: Array, insert: bool) -> int:
     hashed, hashes, rows, statistics = np.uint64(1), state.hashes, state.rows, state.statistics[m]
     for j in range(len(state.salts)):
@@ -52,7 +52,7 @@ def _find_row(state: UcbState, m: int, x: Array, insert: bool) -> int:
     return int(rows[m, slot])
 
 
-@inlined
+@jit_inline
 def _choose_arm(state: UcbState, m: int, x: Array, offered: Array) -> int:
     """The width is Hoeffding's, times the range of rewards, with a union bound over rounds, arms and contexts."""
     row, statistics, hyper = _find_row(state, m, x, False), state.statistics[m], state.hyper[m]
@@ -69,7 +69,7 @@ def _choose_arm(state: UcbState, m: int, x: Array, offered: Array) -> int:
     return choose(hyper, 0.0, state.arm_scores[m], offered, state.streams, m)
 
 
-@inlined
+@jit_inline
 def _observe(state: UcbState, m: int, row: int, reward: float, clock: int) -> float:
     """Widen the range of rewards, and forget up to this clock. Returns the round's weight."""
     statistics, forgetting = state.statistics[m], state.hyper[m].forgetting
@@ -88,7 +88,7 @@ def _observe(state: UcbState, m: int, row: int, reward: float, clock: int) -> fl
     return _decay(forgetting, state.weight_origins[m, row] - clock)
 
 
-@inlined
+@jit_inline
 def _update(state: UcbState, m: int, x: Array, arm: int, reward: float, clock: int) -> None:
     row = _find_row(state, m, x, True)
     weight = _observe(state, m, row, reward, clock)
@@ -96,18 +96,18 @@ def _update(state: UcbState, m: int, x: Array, arm: int, reward: float, clock: i
     state.sums[m, row, arm] += weight * reward
 
 
-@brief
+@jit_holding_gil
 def decide(state: UcbState, x: Array, offered: Array) -> tuple[int, float]:
     place = _choose_arm(state, ONLY_MEMBER, x, offered)
     return place, state.arm_scores[0, PROBABILITY, place]
 
 
-@brief
+@jit_holding_gil
 def learn(state: UcbState, x: Array, arm: int, reward: float, clock: int) -> None:
     _update(state, ONLY_MEMBER, x, arm, reward, clock)
 
 
-@brief
+@jit_holding_gil
 def correct(state: UcbState, x: Array, arm: int, old: float, new: float, clock: int) -> None:
     row = _find_row(state, ONLY_MEMBER, x, False)
     weight = _observe(state, ONLY_MEMBER, row, new, clock)
@@ -115,7 +115,7 @@ def correct(state: UcbState, x: Array, arm: int, old: float, new: float, clock: 
         state.sums[0, row, arm] += weight * (new - old)
 
 
-@bare_kernel
+@jit_without_allocation
 def play(state: UcbState, first: int, x: Array, rewards: Array, clock: int, offered: Array, arms: Array) -> None:
     for i in range(len(x)):
         for t in range(x.shape[1]):

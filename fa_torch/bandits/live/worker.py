@@ -21,10 +21,10 @@ from fa_torch.bandits.live.checks import Action
 from fa_torch.bandits.live.log import ArmStatus, LogHead, MemoryLog, latest_plausible
 from fa_torch.bandits.live.model import LiveModel, check_size, warm_up
 from fa_torch.bandits.live.store import EventLog, Store
-from fa_torch.compiled.streams import stream_keys
 from fa_torch.config import keys
 from fa_torch.config.bandit import LiveConfig
 from fa_torch.errors import UserError, suggest
+from fa_torch.jit.streams import stream_keys
 
 DELAY_SECONDS = 0.05  # A call reads the log if the last reading is older than this,
 DELAY_CALLS = 16  # or this many decisions ago.

@@ -14,11 +14,11 @@ from fa_torch.bandits.environments import AdsEnvironment
 from fa_torch.bandits.logs.reader import LoggedRounds, read_actions, read_logged
 from fa_torch.bandits.offpolicy import estimators, reward_model
 from fa_torch.bandits.offpolicy.policies import TargetPolicy, make_policy
-from fa_torch.compiled.threads import one_core
 from fa_torch.config.bandit import BanditEnvConfig
 from fa_torch.config.offpolicy import ESTIMATORS, OffPolicyConfig, RewardModelConfig
 from fa_torch.config.study import Study
 from fa_torch.errors import UserError
+from fa_torch.jit.threads import one_core
 from fa_torch.report.elements import Bars, Element, TextTable, number
 from fa_torch.seeds import generator
 from fa_torch.study.intervals import Estimate, estimates

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fa_torch.arrays import Array, State
-from fa_torch.compiled.threads import one_core
 from fa_torch.config.supervised import SupervisedConfig
 from fa_torch.data.splits import NON_TEST
 from fa_torch.devices import choose_device, require_memory
+from fa_torch.jit.threads import one_core
 from fa_torch.solvers.chunks import Chunks, is_small, product
 from fa_torch.solvers.fits import FAILURES, Fits, fit_classes, fit_regression
 from fa_torch.solvers.logistic import STALLED

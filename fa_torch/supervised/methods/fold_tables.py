@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.threads import each
 from fa_torch.data.encoding import batches, standardiser
+from fa_torch.jit.threads import parallel_map
 from fa_torch.supervised.prepared import Features, FitSpec
 
 
@@ -89,5 +89,5 @@ def stack_tables(spec: FitSpec, tables: Sequence[FoldTable], real: type) -> tupl
             y[index, span] = data.y[rows] if data.classes else (data.y[rows] - table.y_centre) / table.y_scale
 
     pieces = [(i, span) for i, order in enumerate(orders) for span in batches(np.arange(len(order)), x.shape[2])]
-    each(fill, pieces, x.size * 3e-9)
+    parallel_map(fill, pieces, x.size * 3e-9)
     return x, y

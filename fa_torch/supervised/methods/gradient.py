@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.threads import n_threads
 from fa_torch.config.fit import FitConfig
 from fa_torch.devices import choose_device, free_bytes, real_type, require_memory
+from fa_torch.jit.threads import n_threads
 from fa_torch.models.description import Network
 from fa_torch.models.layout import module_layout, module_tensors
 from fa_torch.models.modes import initialising

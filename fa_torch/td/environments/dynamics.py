@@ -8,8 +8,8 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import inlined, kernel, part
-from fa_torch.compiled.streams import below, bits_at, uniform
+from fa_torch.jit.decorators import jit_inline, jit_internal, jit_kernel
+from fa_torch.jit.streams import below, bits_at, permuted, uniform
 from fa_torch.td import records
 from fa_torch.td.records import ENV_STREAM, RATIO, REWARD, STATE, TERMINAL, TRUNCATED, TDArrays, TDTransition
 
@@ -31,7 +31,7 @@ def log_env(log: Array, shuffled: bool) -> CompiledEnv:
     return CompiledEnv(LOG, log=np.ascontiguousarray(log), starts=starts, shuffled=shuffled)
 
 
-@part
+@jit_internal
 def _move(kind: int, states: int, moves: int, state: int, move: int) -> tuple[int, float, float]:
     """A chain's next state, the reward, and the importance ratio."""
     if kind == WALK:
@@ -43,12 +43,12 @@ def _move(kind: int, states: int, moves: int, state: int, move: int) -> tuple[in
     return move + 1, 0.0, 7.0 if move == 6 else 0.0  # Baird's target policy always goes to state 7.
 
 
-@part
+@jit_internal
 def _first_state(kind: int, states: int, chance: float) -> int:
     return (states + 1) // 2 if kind == WALK else states if kind == BOYAN else 1 + int(chance * states)
 
 
-@kernel
+@jit_kernel
 def chain_tables(
     kind: int, states: int, moves: int, start: Array, behaviour: Array, target: Array, reward: Array
 ) -> None:
@@ -62,7 +62,7 @@ def chain_tables(
             reward[state] += ratio * step_reward / moves
 
 
-@inlined
+@jit_inline
 def _mountain_car(x: Array, action: int) -> bool:
     """Sutton and Barto 2018, example 10.1."""
     velocity = min(max(x[1] + (action - 1) * 0.001 - 0.0025 * np.cos(3 * x[0]), -0.07), 0.07)
@@ -71,7 +71,7 @@ def _mountain_car(x: Array, action: int) -> bool:
     return bool(position >= 0.5 and velocity >= 0)
 
 
-@part
+@jit_internal
 def _cart_pole(x: Array, action: int) -> bool:
     """Barto, Sutton and Anderson 1983, without friction, by Euler steps of 0.02 s."""
     total_mass, pole_mass, half_length = 1.1, 0.1, 0.5
@@ -85,28 +85,12 @@ def _cart_pole(x: Array, action: int) -> bool:
     return bool(abs(x[0]) > 2.4 or abs(x[2]) > POLE_ANGLE)
 
 
-@part
-def _permuted(place: int, count: int, key: np.uint64) -> int:
-    """One entry of a random permutation, which needs no memory: a Feistel network, repeated until it is in range."""
-    bits = 2
-    while 1 << 2 * bits < count:
-        bits += 1
-    mask = (1 << bits) - 1
-    while True:
-        left, right = place >> bits, place & mask
-        for stage in range(6):
-            left, right = right, left ^ (int(bits_at(key, 6 * right + stage) >> np.uint64(33)) & mask)
-        place = left << bits | right
-        if place < count:
-            return place
-
-
-@inlined
+@jit_inline
 def _reset(env: CompiledEnv, progress: records.TDProgress, streams: Array, x: Array) -> None:
     if env.kind == LOG:
         count = len(env.starts)
         key, place = bits_at(streams[ENV_STREAM], progress.episodes // count), progress.episodes % count
-        progress.log_row = env.starts[_permuted(place, count, key) if env.shuffled else place]
+        progress.log_row = env.starts[permuted(place, count, key, 6, 33) if env.shuffled else place]
         for j in range(len(x)):
             x[j] = env.log[progress.log_row, STATE + j]
     elif env.kind == MOUNTAIN_CAR:
@@ -118,7 +102,7 @@ def _reset(env: CompiledEnv, progress: records.TDProgress, streams: Array, x: Ar
         x[0] = _first_state(env.kind, env.states, uniform(streams, ENV_STREAM))
 
 
-@inlined
+@jit_inline
 def step_or_reset(env: CompiledEnv, arrays: TDArrays, m: int) -> TDTransition:
     """Start an episode if member m needs one, and otherwise take its action."""
     progress, x = arrays.members[m].progress, arrays.transitions[m][STATE : STATE + arrays.n_inputs]
@@ -141,13 +125,13 @@ def step_or_reset(env: CompiledEnv, arrays: TDArrays, m: int) -> TDTransition:
     return TDTransition(reward, state == 0, False, ratio)
 
 
-@inlined
+@jit_inline
 def step_and_store(env: CompiledEnv, arrays: TDArrays, m: int) -> None:
     row = arrays.transitions[m]
     row[REWARD], row[TERMINAL], row[TRUNCATED], row[RATIO] = step_or_reset(env, arrays, m)
 
 
-@kernel
+@jit_kernel
 def step_all(env: CompiledEnv, arrays: TDArrays) -> None:
     for m in range(len(arrays.members)):
         if arrays.members[m].progress.phase != records.STOPPED:

@@ -8,9 +8,9 @@ from math import log
 import numpy as np
 
 from fa_torch.arrays import Array, State
-from fa_torch.compiled.jit import kernel
 from fa_torch.features.maps import GRID, Basis, empty_features, features, scratch_size
 from fa_torch.features.vectors import FeatureIndex
+from fa_torch.jit.decorators import jit_kernel
 from fa_torch.td.agent_stack import ALL, AgentStack, TDMemberSpec, padded_zeros
 from fa_torch.td.environments.dynamics import CompiledEnv, step_or_reset
 from fa_torch.td.environments.factory import GymnasiumFactory
@@ -84,7 +84,7 @@ class LinearAgents(AgentStack, ABC):
         return super().changing_arrays() | {name: getattr(self.agents, name) for name in names}
 
 
-@kernel
+@jit_kernel
 def _run_compiled(
     members: Array, n_steps: int, env: CompiledEnv, arrays: TDArrays, agents: LinearAgentState, basis: Basis
 ) -> None:
@@ -112,7 +112,7 @@ class CompiledLinearAgents(LinearAgents):
         )
 
 
-@kernel
+@jit_kernel
 def _actions(m: int, stop: Array, arrays: TDArrays, agents: LinearAgentState, basis: Basis) -> Iterator[int]:
     """Yield each of member m's actions to the environment, and learn from the transition that follows.
 

@@ -6,9 +6,9 @@ A member's weights are flat, with a block of D for each action; a predicting age
 from typing import NamedTuple
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import inlined, kernel
 from fa_torch.features.maps import Basis, encode
 from fa_torch.features.vectors import add, inner
+from fa_torch.jit.decorators import jit_inline, jit_kernel
 from fa_torch.online.exploration import highest
 from fa_torch.td.linear.traces import Trace, add_to_trace, add_trace, decay_trace, trace_inner
 from fa_torch.td.records import EXPECTED_SARSA, LSTD, STATE, TDC, TRAINING, Q, TDArrays, TDMember, TDTransition
@@ -41,7 +41,7 @@ class _FeatureTransition(NamedTuple):
     ratio: float
 
 
-@inlined
+@jit_inline
 def _tdc_correction(member: TDMember, w: Array, v: Array, z: Trace, step: _FeatureTransition, error: float) -> None:
     """TDC (11.7), with the traces of GTD(λ) (12.11). w has already moved by αδz."""
     settings, expected = member.settings, 0.0
@@ -53,7 +53,7 @@ def _tdc_correction(member: TDMember, w: Array, v: Array, z: Trace, step: _Featu
     add_trace(step.phi, z, settings.second_lr * error, v)
 
 
-@inlined
+@jit_inline
 def _lstd_update(a: Array, b: Array, size: int, z: Trace, step: _FeatureTransition, discount: float) -> None:
     """LSTD (9.8): A += z (φ - γφ')ᵀ and b += z r."""
     for k in range(z.state.n_entries):
@@ -64,7 +64,7 @@ def _lstd_update(a: Array, b: Array, size: int, z: Trace, step: _FeatureTransiti
         b[z.places[k]] += z.values[k] * step.reward
 
 
-@inlined
+@jit_inline
 def _update(
     member: TDMember, agents: LinearAgentState, m: int, size: int, step: _FeatureTransition, next_value: float
 ) -> float:
@@ -97,13 +97,13 @@ def _update(
     return value
 
 
-@inlined
+@jit_inline
 def _evaluate(phi: Array, weights: Array, size: int, values: Array) -> None:
     for action in range(len(values)):
         values[action] = inner(phi, weights[action * size :])
 
 
-@inlined
+@jit_inline
 def learn_and_act(arrays: TDArrays, agents: LinearAgentState, basis: Basis, m: int, transition: TDTransition) -> None:
     """Learn from the transition to member m's new state, unless that starts an episode, and choose its next action."""
     member: TDMember = arrays.members[m]
@@ -131,7 +131,7 @@ def learn_and_act(arrays: TDArrays, agents: LinearAgentState, basis: Basis, m: i
         count_transition(arrays, m, transition, value, next_value)
 
 
-@kernel
+@jit_kernel
 def linear_values(weights: Array, members: Array, size: int, phi: Array, values: Array) -> None:
     """Write (len(members), N, A) values, from each member's flat weights and the features of N states."""
     for i in range(len(members)):

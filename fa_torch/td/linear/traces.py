@@ -9,8 +9,8 @@ Each function takes φ first, because its type says which kind of trace this is.
 from typing import Final, NamedTuple
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import inlined, part
 from fa_torch.features.vectors import add, inner, or_if_sparse
+from fa_torch.jit.decorators import jit_inline, jit_internal
 from fa_torch.td.records import TDTraces
 
 NEGLIGIBLE: Final = 1e-9
@@ -24,7 +24,7 @@ class Trace(NamedTuple):
     slots: Array
 
 
-@part
+@jit_internal
 def _prune(state: TDTraces, values: Array, places: Array, slots: Array) -> None:
     kept = 0
     for k in range(state.n_entries):
@@ -36,7 +36,7 @@ def _prune(state: TDTraces, values: Array, places: Array, slots: Array) -> None:
     state.n_entries = kept
 
 
-@inlined
+@jit_inline
 def _scale(z: Trace, factor: float) -> None:
     for k in range(z.state.n_entries):
         z.values[k] *= factor

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import bare_kernel
 from fa_torch.features.maps import DenseEncoder, dense_encoder, encode_dense
+from fa_torch.jit.decorators import jit_without_allocation
 from fa_torch.td.environments.dynamics import CompiledEnv, step_and_store
 from fa_torch.td.neural.agents import NeuralAgents
 from fa_torch.td.neural.steps import BatchValues, TDBatch, TDReplay, act, td_targets
@@ -23,7 +23,7 @@ class _ActingBuffers(NamedTuple):
     rows: Array  # (M, 1, 1) zeros.
 
 
-@bare_kernel
+@jit_without_allocation
 def _run_fused(
     members: Array, n_steps: int, env: CompiledEnv, arrays: TDArrays, encoder: DenseEncoder, replay: TDReplay,
     batch: TDBatch, online: CompiledNetworks, target: Array, values: BatchValues, acting: _ActingBuffers,

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import inlined, kernel
 from fa_torch.features.maps import DenseEncoder, encode_dense
+from fa_torch.jit.decorators import jit_inline, jit_kernel
 from fa_torch.online.exploration import highest
 from fa_torch.online.replay import claim, draw
 from fa_torch.td.records import STATE, STOPPED, TRAINING, TDArrays, TDMember, read_transition
@@ -44,7 +44,7 @@ class BatchValues(NamedTuple):
     online: Array  # and its values of the states themselves, for importance ratios.
 
 
-@inlined
+@jit_inline
 def _sample(encoder: DenseEncoder, replay: TDReplay, m: int, batch: TDBatch) -> None:
     draw(replay.added, replay.streams, m, replay.transitions.shape[1], batch.drawn[m])
     for i in range(batch.drawn.shape[1]):
@@ -54,7 +54,7 @@ def _sample(encoder: DenseEncoder, replay: TDReplay, m: int, batch: TDBatch) -> 
             encode_dense(encoder, row[STATES + is_next * replay.last_states.shape[1] :], into)
 
 
-@inlined
+@jit_inline
 def act(arrays: TDArrays, m: int, values: Array, encoder: DenseEncoder, replay: TDReplay, batch: TDBatch) -> bool:
     """Choose member m's action from its (A,) values, and store its transition. If an update is due, sample a batch."""
     member: TDMember = arrays.members[m]
@@ -85,7 +85,7 @@ def act(arrays: TDArrays, m: int, values: Array, encoder: DenseEncoder, replay: 
     return due
 
 
-@kernel
+@jit_kernel
 def act_all(
     arrays: TDArrays, values: Array, encoder: DenseEncoder, replay: TDReplay, batch: TDBatch
 ) -> tuple[bool, bool]:
@@ -101,7 +101,7 @@ def act_all(
     return updates, interrupted
 
 
-@inlined
+@jit_inline
 def td_targets(m: int, method: int, transitions: Array, batch: TDBatch, values: BatchValues) -> None:
     """Write the targets of member m's batch. The networks' loss on them is δ²."""
     for i in range(batch.drawn.shape[1]):
@@ -116,7 +116,7 @@ def td_targets(m: int, method: int, transitions: Array, batch: TDBatch, values: 
         batch.y[m, i, 0], batch.y[m, i, 1] = target, row[OUTPUT]
 
 
-@kernel
+@jit_kernel
 def all_td_targets(method: int, transitions: Array, batch: TDBatch, values: BatchValues) -> None:
     for m in range(len(transitions)):
         if batch.rows[m, 0, 0] == 0:

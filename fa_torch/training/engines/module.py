@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fa_torch.compiled.threads import one_core
+from fa_torch.jit.threads import one_core
 from fa_torch.models.layout import module_tensors
 from fa_torch.models.modes import default_generator, evaluating, seeded, step_seed, training
 from fa_torch.training.engines.base import (

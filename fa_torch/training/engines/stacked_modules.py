@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.threads import one_core
+from fa_torch.jit.threads import one_core
 from fa_torch.models.description import has_hooks
 from fa_torch.models.layout import module_tensors
 from fa_torch.models.modes import default_generator, evaluating, seeded, step_seed, training

@@ -186,7 +186,7 @@ def test_a_store_that_is_no_path_is_refused(bad):
 
 def test_an_export_replaces_no_other_store(tmp_path, path):
     Bandit(["a"], store=path).close()
-    with pytest.raises(ValueError, match="not a table"):
+    with pytest.raises(ValueError, match="not an earlier export"):
         Bandit(["a"]).export(path)
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from fa_torch.compiled.streams import stream_keys
+from fa_torch.jit.streams import stream_keys
 from fa_torch.td.environments.dynamics import CART_POLE, MOUNTAIN_CAR, CompiledEnv, step_all
 from fa_torch.td.records import MEMBER, REWARD, STATE, TERMINAL, TDArrays
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.threads import n_threads, spread
+from fa_torch.jit.threads import n_threads, parallel_for
 from fa_torch.models.description import Network
 from fa_torch.training import losses
 from fa_torch.training.engines.base import FlatEngine, Support, Tables, Workload
@@ -49,7 +49,7 @@ def kernel_optimizer(engine: FlatEngine) -> KernelOptimizer:
 def update(optimizer: KernelOptimizer, weights: Array, gradients: Array, lr: Array, moving: Array) -> None:
     """`kernel.update` on all cores."""
     arguments = optimizer, weights, gradients, np.ascontiguousarray(lr), moving
-    spread(lambda start, stop: kernel.update(start, stop, *arguments), len(weights), gradients.size * 5e-10)
+    parallel_for(lambda start, stop: kernel.update(start, stop, *arguments), len(weights), gradients.size * 5e-10)
 
 
 class NumbaEngine(FlatEngine):
@@ -64,6 +64,7 @@ class NumbaEngine(FlatEngine):
         self.kernel_network = KernelNetwork(_layer_records(work.network), loss, work.loss.chosen_output)
         self.kernel_optimizer = kernel_optimizer(self)
         self._totals = KernelResults(self.loss_sum.numpy(), self.row_count.numpy(), self._weights[:0])
+        self._members = np.arange(len(work))
         self._scratch: dict[int, Scratch] = {}
 
     @classmethod
@@ -98,6 +99,23 @@ class NumbaEngine(FlatEngine):
         network, optimizer = self.kernel_network, self.kernel_optimizer
         kernel.run(start, stop, mode, network, optimizer, self._weights, batches, results, self.scratch())
 
+    def _run_members(self, mode: int, batches: KernelBatches, values: Array | None = None) -> None:
+        """Each thread takes whole members. values: where outputs go."""
+        results = (
+            self._totals if values is None else KernelResults(self._totals.loss_sum, self._totals.row_count, values)
+        )
+        seconds = batches.rows.shape[1] * self.step_seconds(batches.rows.shape[2]) / (1 if mode == kernel.TRAIN else 3)
+        parallel_for(lambda start, stop: self._run(start, stop, mode, batches, results), len(self._weights), seconds)
+
+    def step_on_host(self, x: Array, y: Array, rows: Array, lr: Array) -> None:
+        """`train` for an agent's own batches, (M, B, ...), without the cost of making tensors."""
+        self._run_members(kernel.TRAIN, KernelBatches(x, y, self._members, rows, lr))
+
+    def predict_on_host(self, x: Array, rows: Array) -> Array:
+        outputs = np.empty((len(x), x.shape[1] * self._network.sizes[-1]), x.dtype)
+        self._run_members(kernel.PREDICT, KernelBatches(x, x, self._members, rows, _NO_LR), outputs)
+        return outputs.reshape(*x.shape[:2], -1)
+
     def _threads_per_member(self, n_rows: int) -> int:
         """Only a few large members need their rows split."""
         return max(1, min(n_threads() // len(self._weights), int(n_rows * self._row_seconds / _SHARE_SECONDS)))
@@ -120,7 +138,7 @@ class NumbaEngine(FlatEngine):
                 first, last = max(0, start - part * n_members), min(n_members, stop - part * n_members)
                 self._run(first, last, mode, batches[part], results[part])
 
-        spread(run_pieces, n_parts * n_members, n_members * work * self._row_seconds)
+        parallel_for(run_pieces, n_parts * n_members, n_members * work * self._row_seconds)
         return results
 
     def _gradient(self, tables: Tables, rows: Array) -> KernelResults:
@@ -133,8 +151,7 @@ class NumbaEngine(FlatEngine):
     def train(self, tables: Tables, rows: Tensor, lr: Tensor) -> None:
         batches, (_, n_steps, size) = self._batches(tables, rows.numpy(), lr.numpy()), rows.shape
         if self._threads_per_member(size) == 1:
-            seconds = n_steps * self.step_seconds(size)
-            return spread(lambda a, b: self._run(a, b, kernel.TRAIN, batches, self._totals), len(self), seconds)
+            return self._run_members(kernel.TRAIN, batches)
         for step in range(n_steps):
             found = self._gradient(tables, batches.rows[:, step])
             self._totals.loss_sum[:] += found.loss_sum

@@ -8,8 +8,8 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import bare_kernel, inlined, kernel, part
-from fa_torch.compiled.simd import dot, multiply, prefetch, transpose
+from fa_torch.jit.decorators import jit_inline, jit_internal, jit_kernel, jit_without_allocation
+from fa_torch.jit.simd import dot, multiply, prefetch, transpose
 
 CHUNK = 128  # Rows that pass through the network together.
 _AHEAD = 8  # Shuffled rows are prefetched this many rows before they are needed.
@@ -70,12 +70,12 @@ class Scratch(NamedTuple):
     ones: Array  # (CHUNK,)
 
 
-@part
+@jit_internal
 def _product(a: Array, a_row: int, a_depth: int, b: Array, c: Array, shape: tuple[int, int, int], add: bool) -> None:
     multiply(a, a_row, a_depth, b, c, shape[0], shape[1], shape[2], add)  # One copy of a long intrinsic.
 
 
-@inlined
+@jit_inline
 def _forward(layers: Array, w: Array, scratch: Scratch, n: int, new_weights: bool) -> None:
     """h <- relu(W h + b) for n rows, layer by layer, with no ReLU on the last."""
     for layer in range(len(layers)):
@@ -100,7 +100,7 @@ def _forward(layers: Array, w: Array, scratch: Scratch, n: int, new_weights: boo
                 out[i] = zero if out[i] < zero else out[i]  # In this order, NaN passes through.
 
 
-@inlined
+@jit_inline
 def _loss(network: KernelNetwork, out: Array, y: Array, rows: Array, scale: float, delta: Array) -> float:
     """Return the rows' summed loss, and write scale x its derivative by each output to delta."""
     loss, chosen, n_out = network.loss, network.chosen_output, len(out) // len(rows)
@@ -140,7 +140,7 @@ def _loss(network: KernelNetwork, out: Array, y: Array, rows: Array, scale: floa
     return total + np.log(product) if loss == LOGISTIC else total
 
 
-@inlined
+@jit_inline
 def _backward(layers: Array, w: Array, scratch: Scratch, n: int, g: Array, add: bool) -> None:
     """From the outputs' derivatives: dW = delta' h, db = sum of delta, delta <- (delta W) [h > 0]."""
     zero, delta, next_delta = w.dtype.type(0), scratch.delta, scratch.next_delta
@@ -164,7 +164,7 @@ def _backward(layers: Array, w: Array, scratch: Scratch, n: int, g: Array, add: 
                 delta[i] = next_delta[i] if h[i] > zero else zero
 
 
-@inlined
+@jit_inline
 def _optimizer_step(optimizer: KernelOptimizer, m: int, lr: float, w: Array, g: Array) -> None:
     """Add the penalties' gradient, clip, and take torch.optim's AdamW step, or its SGD step with momentum."""
     optimizer.steps[m] += 1
@@ -198,7 +198,7 @@ def _optimizer_step(optimizer: KernelOptimizer, m: int, lr: float, w: Array, g: 
             w[i] -= size * first[i]
 
 
-@inlined
+@jit_inline
 def _upcoming_row(rows: Array, s: int, place: int) -> int:
     """A row that will be needed soon after rows[s, place], or -1."""
     size = rows.shape[1]
@@ -207,7 +207,7 @@ def _upcoming_row(rows: Array, s: int, place: int) -> int:
     return int(rows[s, place]) if s < len(rows) else -1
 
 
-@kernel
+@jit_kernel
 def update(
     start: int, stop: int, optimizer: KernelOptimizer, weights: Array, gradients: Array, lr: Array, moving: Array
 ) -> None:
@@ -217,7 +217,7 @@ def update(
             _optimizer_step(optimizer, m, lr[m], weights[m], gradients[m])
 
 
-@bare_kernel
+@jit_without_allocation
 def run(
     start: int, stop: int, mode: int, network: KernelNetwork, optimizer: KernelOptimizer, weights: Array,
     batches: KernelBatches, results: KernelResults, scratch: Scratch,

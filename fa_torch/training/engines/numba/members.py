@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.jit import part
+from fa_torch.jit.decorators import jit_internal
 from fa_torch.training.engines.numba.engine import NumbaEngine
 from fa_torch.training.engines.numba.kernel import (
     PREDICT,
@@ -38,14 +38,14 @@ class CompiledNetworks(NamedTuple):
         return cls(engine.kernel_network, engine.kernel_optimizer, weights, source, totals, no_lr, engine.scratch())
 
 
-@part
+@jit_internal
 def _run_member(
     networks: CompiledNetworks, m: int, mode: int, weights: Array, batches: KernelBatches, results: KernelResults
 ) -> None:
     run(m, m + 1, mode, networks.network, networks.optimizer, weights, batches, results, networks.scratch)
 
 
-@part
+@jit_internal
 def predict_member(networks: CompiledNetworks, m: int, weights: Array, x: Array, rows: Array, outputs: Array) -> None:
     """weights: (M, P), the networks' own or a target network's. x: (M, N, D), rows: (M, 1, B), outputs: (M, B K)."""
     results = KernelResults(networks.totals.loss_sum, networks.totals.row_count, outputs)
@@ -53,7 +53,7 @@ def predict_member(networks: CompiledNetworks, m: int, weights: Array, x: Array,
     _run_member(networks, m, np.int64(PREDICT), weights, batches, results)  # type: ignore[arg-type]
 
 
-@part
+@jit_internal
 def train_member(networks: CompiledNetworks, m: int, x: Array, y: Array, rows: Array, lr: Array) -> None:
     """One step. x: (M, N, D), y: (M, N, K), rows: (M, 1, B) and lr: (M, 1)."""
     batches = KernelBatches(x, y, networks.source, rows, lr)

@@ -37,7 +37,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def _work_through(work: Callable[[int, int], object], pieces: Iterator[tuple[int, int]]) -> None:
+def _run_pieces(work: Callable[[int, int], object], pieces: Iterator[tuple[int, int]]) -> None:
     # The moments of a dead unit decay into denormal numbers, which are many times slower.
     flushing = sys.float_info.min / 2 == 0
     torch.set_flush_denormal(True)
@@ -48,17 +48,17 @@ def _work_through(work: Callable[[int, int], object], pieces: Iterator[tuple[int
         torch.set_flush_denormal(flushing)
 
 
-def spread(work: Callable[[int, int], object], count: int, seconds: float = 1.0) -> None:
+def parallel_for(work: Callable[[int, int], object], count: int, seconds: float = 1.0) -> None:
     """Call work(start, stop) on pieces of range(count) at once. `seconds` guesses the time of it all."""
     threads = max(1, min(count, n_threads(), int(seconds / _WAKE_SECONDS)))
     if threads == 1:
-        return _work_through(work, iter([(0, count)]))
+        return _run_pieces(work, iter([(0, count)]))
     # Long work is cut finer, so that a thread whose members finish early takes more.
     n_pieces = min(count, threads * max(1, min(8, int(seconds / threads / (4 * _WAKE_SECONDS)))))
     pieces = iter([(count * i // n_pieces, count * (i + 1) // n_pieces) for i in range(n_pieces)])
-    others = [_pool().submit(_work_through, work, pieces) for _ in range(1, threads)]
+    others = [_pool().submit(_run_pieces, work, pieces) for _ in range(1, threads)]
     try:
-        _work_through(work, pieces)
+        _run_pieces(work, pieces)
     finally:
         for other in others:
             other.result()
@@ -83,7 +83,7 @@ def one_core(wanted: bool = True) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def each(work: Callable[[T], R], items: Iterable[T], seconds: float = 1.0) -> list[R]:
+def parallel_map(work: Callable[[T], R], items: Iterable[T], seconds: float = 1.0) -> list[R]:
     """[work(item) for item in items] on all cores, with torch and BLAS using one core for each item.
 
     `work` must release the GIL to gain. `seconds` guesses the time of it all.

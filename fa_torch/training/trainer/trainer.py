@@ -19,12 +19,12 @@ from fa_torch.errors import UserError
 from fa_torch.models.modes import evaluating
 from fa_torch.training.engines.base import autocast
 from fa_torch.training.engines.module import ModuleEngine
-from fa_torch.training.history import Metric
 from fa_torch.training.inputs import Batch, call, concatenate, tensors_in, to_device
-from fa_torch.training.trainer_data import is_loader, split_batch
-from fa_torch.training.trainer_folder import FORMAT
-from fa_torch.training.trainer_run import TrainerRun
-from fa_torch.training.trainer_settings import Precision, TrainerSettings
+from fa_torch.training.trainer.data import is_loader, split_batch
+from fa_torch.training.trainer.folder import FORMAT
+from fa_torch.training.trainer.history import Metric
+from fa_torch.training.trainer.run import TrainerRun
+from fa_torch.training.trainer.settings import Precision, TrainerSettings
 
 
 class Trainer:

@@ -13,7 +13,7 @@ from fa_torch.models.modes import evaluating
 from fa_torch.models.networks import Polynomial
 from fa_torch.models.probing import count_outputs, require_logits
 from fa_torch.training.inputs import Batch, Inputs, call, map_tensors, tensors_in, to_device
-from fa_torch.training.loader import Loader
+from fa_torch.training.trainer.loader import Loader
 
 _ARRAYS = (Tensor, np.ndarray)
 

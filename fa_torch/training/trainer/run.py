@@ -14,11 +14,11 @@ from torch import distributed, nn
 from torch.utils.data import Dataset, TensorDataset
 
 from fa_torch.arrays import Array
-from fa_torch.compiled.threads import one_core
 from fa_torch.config.fit import FitConfig
 from fa_torch.data.splits import Strata
 from fa_torch.devices import choose_device
 from fa_torch.errors import UserError
+from fa_torch.jit.threads import one_core
 from fa_torch.models.description import Network, as_network, has_hooks
 from fa_torch.models.layout import module_tensors
 from fa_torch.models.modes import reinitialised
@@ -31,17 +31,17 @@ from fa_torch.training.callbacks import StepSchedulers, callbacks_for, curve_epo
 from fa_torch.training.engines.base import Engine, StateDict, Tables, Workload
 from fa_torch.training.engines.module import ModuleEngine
 from fa_torch.training.engines.select import make_engine
-from fa_torch.training.history import History, validate
 from fa_torch.training.inputs import Batch, fingerprint, map_tensors
-from fa_torch.training.loader import Loader, LoaderBatches, from_all_ranks
 from fa_torch.training.loop import Batches, Callback, TrainingLoop
 from fa_torch.training.optimizers import OptimizerSpec
-from fa_torch.training.progress import progress_bar
-from fa_torch.training.random_stream import RandomStream
-from fa_torch.training.trainer_data import DataReader, is_loader
-from fa_torch.training.trainer_engine import BoundEngine, moved_to
-from fa_torch.training.trainer_folder import FORMAT, TrainerFolder, describe_call
-from fa_torch.training.trainer_settings import TrainerSettings
+from fa_torch.training.trainer.bound_engine import BoundEngine, moved_to
+from fa_torch.training.trainer.data import DataReader, is_loader
+from fa_torch.training.trainer.folder import FORMAT, TrainerFolder, describe_call
+from fa_torch.training.trainer.history import History, validate
+from fa_torch.training.trainer.loader import Loader, LoaderBatches, from_all_ranks
+from fa_torch.training.trainer.progress import progress_bar
+from fa_torch.training.trainer.random_stream import RandomStream
+from fa_torch.training.trainer.settings import TrainerSettings
 
 Data = Batch | Loader
 _WITHIN_EPOCH_SECONDS = 30.0  # Between checkpoints of a long epoch.

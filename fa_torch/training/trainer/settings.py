@@ -14,9 +14,9 @@ from fa_torch.config.fit import BUILT_IN_OPTIMIZER_KEYS, SGD_LR, FitConfig
 from fa_torch.config.keys import from_keywords
 from fa_torch.config.section import EngineName
 from fa_torch.errors import UserError, suggest
-from fa_torch.training.history import Metric
 from fa_torch.training.losses import Loss, RowLoss, UserLoss, cross_entropy, squared
 from fa_torch.training.optimizers import TorchOptimizer
+from fa_torch.training.trainer.history import Metric
 
 Precision = Literal["bfloat16", "float16", "tf32"]
 _NAMED_LOSSES = {"mse": squared, "cross_entropy": cross_entropy}

@@ -8,7 +8,7 @@ import pytest
 from filelock import FileLock
 from numba.core import caching
 
-from fa_torch.compiled.jit import kernel
+from fa_torch.jit.decorators import jit_kernel
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def fresh(tmp_path, monkeypatch):
         def double(x):
             return 2 * x
 
-        return kernel(double)
+        return jit_kernel(double)
 
     return make
 
@@ -66,7 +66,7 @@ def test_a_kernel_runs_with_no_writable_folder_or_a_full_disk(fresh, monkeypatch
 
 
 def test_another_processor_has_cache_files_of_its_own(tmp_path):
-    (tmp_path / "one.py").write_text("from fa_torch.compiled.jit import kernel\nkernel(lambda: 1)()")
+    (tmp_path / "one.py").write_text("from fa_torch.jit.decorators import jit_kernel\njit_kernel(lambda: 1)()")
     for processor in ({}, {"NUMBA_CPU_NAME": "generic"}):
         environment = os.environ | processor | {"NUMBA_CACHE_DIR": str(tmp_path)}
         subprocess.run([sys.executable, tmp_path / "one.py"], env=environment, check=True)

@@ -7,7 +7,7 @@ import numba
 import numpy as np
 import pytest
 
-from fa_torch.compiled.simd import dot, multiply, transpose
+from fa_torch.jit.simd import dot, multiply, transpose
 
 
 @numba.njit

@@ -11,7 +11,7 @@ import numba
 import xxhash
 from numba.core.registry import cpu_target
 
-from fa_torch.compiled.cache import LockedCache
+from fa_torch.jit.cache import LockedCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,7 +19,7 @@ _ROOT = Path(__file__).parents[2]
 _IMPORT = re.compile(r"^from (fa_torch[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 # Sums may be reordered, but NaN and infinity keep their meaning: they mark a diverged member.
 _FAST = {"contract", "reassoc", "nsz", "arcp"}
-_PART = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_INTERNAL = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 @cache
@@ -35,7 +35,7 @@ def _digest(module: str) -> str:
     while waiting:
         for parent, names in _IMPORT.findall(_source(waiting.pop())):
             for name in [parent, *(f"{parent}.{word}" for word in re.findall(r"\w+", names))]:
-                if name not in found and re.search(r"numba|fa_torch\.compiled", _source(name)):
+                if name not in found and re.search(r"numba|fa_torch\.jit", _source(name)):
                     found.add(name)
                     waiting.append(name)
     return xxhash.xxh32_hexdigest("".join(_source(name) for name in sorted(found)).encode())
@@ -47,7 +47,7 @@ def _machine() -> str:
     return xxhash.xxh32_hexdigest(repr((cpu_target.target_context.codegen().magic_tuple(), numba.__version__)).encode())
 
 
-def kernel(function: F, *, nogil: bool = True, **options: bool) -> F:
+def jit_kernel(function: F, *, nogil: bool = True, **options: bool) -> F:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
     function.__qualname__ += f"_{_digest(function.__module__)}_{_machine()}"  # Numba names cache files after this.
     compiled: Any = numba.njit(nogil=nogil, fastmath=_FAST, error_model="numpy", **options)(function)
@@ -56,16 +56,26 @@ def kernel(function: F, *, nogil: bool = True, **options: bool) -> F:
     return cast(F, compiled)
 
 
-def bare_kernel(function: F) -> F:
+def jit_without_allocation(function: F) -> F:
     """A kernel that allocates nothing, and so need not count references to every slice."""
-    return kernel(function, _nrt=False)
+    return jit_kernel(function, _nrt=False)
 
 
-def part(function: F) -> F:
+def jit_holding_gil(function: F) -> F:
+    """For one short call of a service. Getting the GIL back from a busy thread would take longer than the work."""
+    return jit_kernel(function, nogil=False, _nrt=False)
+
+
+def jit_internal(function: F) -> F:
     """Compile a function that only kernels call. It counts no references, so it cannot allocate."""
-    return cast(F, numba.njit(fastmath=_FAST, error_model="numpy", **_PART)(function))
+    return cast(F, numba.njit(fastmath=_FAST, error_model="numpy", **_INTERNAL)(function))
 
 
-def inlined(function: F) -> F:
-    """A part that is short and hot enough for passing its arrays to cost more than its work."""
-    return cast(F, numba.njit(fastmath=_FAST, error_model="numpy", forceinline=True, **_PART)(function))
+def jit_inline(function: F) -> F:
+    """An internal function that is short and hot enough for passing its arrays to cost more than its work."""
+    return cast(F, numba.njit(fastmath=_FAST, error_model="numpy", forceinline=True, **_INTERNAL)(function))
+
+
+def specialise(function: Callable[..., Any], *example: object) -> Callable[..., Any]:
+    """A kernel's compiled code for the example's types. It skips Numba's slow dispatch, and so checks no types."""
+    return function.compile(tuple(map(numba.typeof, example)))  # type: ignore[attr-defined, no-any-return]

@@ -17,7 +17,7 @@ from fa_torch.storage.files import check_format, damaged, replacing
 from fa_torch.training.engines.base import Engine
 from fa_torch.training.engines.module import ModuleEngine
 from fa_torch.training.inputs import Batch, fingerprint
-from fa_torch.training.loader import Loader
+from fa_torch.training.trainer.loader import Loader
 
 FORMAT = 1
 _TAGS = {"loss": "loss/train", "valid_loss": "loss/valid"}

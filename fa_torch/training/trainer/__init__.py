@@ -1,0 +1,1 @@
+"""`Trainer`, and what only it needs. It runs the loop and the engines that studies run."""
