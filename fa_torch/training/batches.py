@@ -18,7 +18,8 @@ from fa_torch.training.engines.base import Engine, StateDict, Tables
 from fa_torch.training.schedules import Schedules
 
 SLICE_SECONDS = 0.25  # Of one call to an engine, so that signals and checkpoints never wait long.
-_PLANNED_ROWS = 2**22  # Row numbers written ahead at once.
+_PLANNED_ROWS = 2**22  # Row numbers written ahead at once, on a CPU and
+_PLANNED_GPU_ROWS = 2**25  # on a GPU.
 Split = Literal["train", "held_out", "valid"]
 
 
@@ -34,6 +35,15 @@ class BatchPlan(NamedTuple):
     shuffled: bool
     steps_per_epoch: int
     fewest_rows: int  # A smaller last batch is left out.
+
+
+class MemberGroups(NamedTuple):
+    """Members with one seed, number of rows and schedule read their rows in one order, so the host plans it once."""
+
+    firsts: Array  # (U,) a member of each group.
+    group: Array  # (M,) each member's.
+    factors: Schedules  # Each group's, for an lr of 1.
+    lr: Tensor  # (M, 1), on the device.
 
 
 @jit_kernel
@@ -78,20 +88,36 @@ class TableBatches:
         most = int(counts.train.max())
         self._size = most if fits[0].batch_size == "full" else min(most, fits[0].batch_size * fits[0].accumulate)
         self._plan = BatchPlan(fits[0].shuffle, -(-most // self._size), fewest_rows)
-        self._keys, self._schedules = stream_keys(seeds, "order"), self._make_schedules()
+        self._keys, self._device = stream_keys(seeds, "order"), tables.source.device
+        self._make_schedules()
         self._measured_step_seconds = 0.0
         self.step = 0
 
-    def _make_schedules(self) -> Schedules:
+    def _make_schedules(self) -> None:
         own_steps = (self.counts.train + self._size - self._plan.fewest_rows) // self._size
-        return Schedules(self._fits, own_steps * self._fits[0].epochs)
+        self._horizon = own_steps * self._fits[0].epochs
+        self._schedules = Schedules(self._fits, self._horizon)
+        # A CPU's cores plan for their own members in less time than it would take to copy a shared plan.
+        self._groups = None if self._device.type == "cpu" else self._group_members()
+
+    def _group_members(self) -> MemberGroups:
+        schedules = [(fit.schedule, fit.stage_steps) for fit in self._fits]
+        numbers: dict[object, int] = {}
+        kinds = zip(self._keys.tolist(), self.counts.train.tolist(), schedules, strict=True)
+        group = np.array([numbers.setdefault(kind, len(numbers)) for kind in kinds])
+        firsts = np.unique(group, return_index=True)[1]
+        factors = Schedules([self._fits[m].model_copy(update={"lr": 1.0}) for m in firsts], self._horizon[firsts])
+        return MemberGroups(firsts, group, factors, self._send(np.array([[fit.lr] for fit in self._fits], float)))
+
+    def _send(self, values: Array) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
 
     def subset(self, members: list[int]) -> Self:
         kept = copy(self)
         kept.tables = self.tables._replace(source=self.tables.source[members])
         kept.counts = RowCounts(*(counts[members] for counts in self.counts))
         kept._fits, kept._keys = [self._fits[m] for m in members], self._keys[members]
-        kept._schedules = kept._make_schedules()
+        kept._make_schedules()
         return kept
 
     @property
@@ -112,25 +138,38 @@ class TableBatches:
 
     def row_ranges(self, starts: Array, counts: Array) -> Tensor:
         steps = np.arange(max(1, counts.max()), dtype=np.int32)
-        rows = np.where(steps < counts[:, None], starts[:, None].astype(np.int32) + steps, np.int32(-1))
-        return torch.from_numpy(rows).to(self.tables.source.device)
+        starts, counts = starts[:, None].astype(np.int32), counts[:, None]
+        if self._groups is None:  # NumPy wakes no threads.
+            return torch.from_numpy(np.where(steps < counts, starts + steps, np.int32(-1)))
+        places = self._send(steps)
+        return torch.where(places < self._send(counts), self._send(starts) + places, -1)
+
+    def _fill(self, counts: Array, keys: Array, schedules: Schedules, n_steps: int) -> tuple[Tensor, Tensor]:
+        rows = np.empty((len(counts), n_steps, self._size), dtype=np.int32)
+        own_step = np.empty(rows.shape[:2], dtype=np.int64)
+        arguments = counts, keys, self._plan, self.step, rows, own_step
+        parallel_for(lambda start, stop: fill_batches(start, stop, *arguments), len(rows), rows.size * 3e-9)
+        return self._send(rows), self._send(schedules.at(own_step + self._steps_before))
+
+    def _next_steps(self, running: Array, n_steps: int) -> tuple[Tensor, Tensor]:
+        """The rows and step sizes that `Engine.train` takes."""
+        if (groups := self._groups) is None:
+            return self._fill(self.counts.train * running, self._keys, self._schedules, n_steps)
+        counts = self.counts.train[groups.firsts] * (np.bincount(groups.group, running) > 0)
+        rows, factors = self._fill(counts, self._keys[groups.firsts], groups.factors, n_steps)
+        group, stopped = self._send(groups.group), self._send(~running)
+        return rows[group].masked_fill_(stopped[:, None, None], -1), groups.lr * factors[group]
 
     def train(self, engine: Engine, running: Array, until_epoch: int) -> bool:
         """Train the running members for a slice of time. Returns whether that epoch is now complete."""
         step_seconds, last = engine.step_seconds(self._size), until_epoch * self._plan.steps_per_epoch
+        on_cpu = self._device.type == "cpu"
         if not engine.work.data_parallel:  # Ranks must end their slices at the same step.
-            step_seconds = self._measured_step_seconds or step_seconds / n_threads()
-        affordable = min(SLICE_SECONDS / step_seconds, _PLANNED_ROWS / (len(running) * self._size))
+            step_seconds = self._measured_step_seconds or step_seconds / (n_threads() if on_cpu else 1)
+        planned_rows = _PLANNED_ROWS if on_cpu else _PLANNED_GPU_ROWS
+        affordable = min(SLICE_SECONDS / step_seconds, planned_rows / (len(running) * self._size))
         n_steps, began = min(last - self.step, max(1, int(affordable))), time.perf_counter()
-
-        rows = np.empty((len(running), n_steps, self._size), dtype=np.int32)
-        own_step = np.empty(rows.shape[:2], dtype=np.int64)
-        arguments = self.counts.train * running, self._keys, self._plan, self.step, rows, own_step
-        parallel_for(lambda start, stop: fill_batches(start, stop, *arguments), len(rows), rows.size * 3e-9)
-        lr = self._schedules.at(own_step + self._steps_before)
-        device = self.tables.source.device
-        engine.train(self.tables, torch.from_numpy(rows).to(device), torch.from_numpy(lr).to(device))
-
+        engine.train(self.tables, *self._next_steps(running, n_steps))
         self.step += n_steps
         # The bounds discount a slice that compiled a kernel, or that only queued work on a GPU.
         measured = (time.perf_counter() - began) / n_steps
