@@ -14,7 +14,7 @@ class LockedCache(FunctionCache):  # type: ignore[misc]
     """Numba numbers a kernel's data files through an index, which it reads, extends and writes with no lock.
 
     Two processes can thus give one number to two signatures, and a later one runs the wrong machine code.
-    A cache that cannot be read or written only costs a compilation.
+    A cache that cannot be read or written, for whatever reason, only costs a compilation.
     """
 
     def _lock(self) -> FileLock:
@@ -22,7 +22,7 @@ class LockedCache(FunctionCache):  # type: ignore[misc]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()  # This is slow the first time, so it comes before the lock.
-        with suppress(OSError), self._lock():
+        with suppress(Exception), self._lock():
             try:
                 return super().load_overload(signature, context)
             except Exception:  # Unpickling a damaged file may raise anything.
@@ -30,5 +30,5 @@ class LockedCache(FunctionCache):  # type: ignore[misc]
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        with suppress(OSError), self._lock():
+        with suppress(Exception), self._lock():
             super().save_overload(signature, compiled)

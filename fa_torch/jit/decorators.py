@@ -1,17 +1,14 @@
 """The decorators that compile kernels, with a cache that notices edits in the files that they use."""
 
 import re
+import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import xxhash
-from numba.core.registry import cpu_target
-
-from fa_torch.jit.cache import LockedCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -44,15 +41,25 @@ def _digest(module: str) -> str:
 @cache
 def _machine() -> str:
     """A hash of the processor and of Numba's version, so that unlike nodes of a cluster share no cache file."""
+    from numba.core.registry import cpu_target
+
     return xxhash.xxh32_hexdigest(repr((cpu_target.target_context.codegen().magic_tuple(), numba.__version__)).encode())
 
 
 def jit_kernel(function: F, *, nogil: bool = True, **options: bool) -> F:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
-    function.__qualname__ += f"_{_digest(function.__module__)}_{_machine()}"  # Numba names cache files after this.
     compiled: Any = numba.njit(nogil=nogil, fastmath=_FAST, error_model="numpy", **options)(function)
-    with suppress(RuntimeError):  # Numba found no folder to write in, so each process compiles for itself.
+    try:
+        from fa_torch.jit.cache import LockedCache
+
+        function.__qualname__ += f"_{_digest(function.__module__)}_{_machine()}"  # Numba names cache files after this.
         compiled._cache = LockedCache(function)  # Where cache=True would put Numba's own.
+    except RuntimeError:  # Numba found no folder to write in, so each process compiles for itself.
+        pass
+    except Exception as error:  # The cache rests on Numba's internals.
+        warnings.warn(
+            f"Kernels are compiled anew each run: Numba {numba.__version__} has changed ({error}).", stacklevel=1
+        )
     return cast(F, compiled)
 
 

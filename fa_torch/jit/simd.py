@@ -2,21 +2,27 @@
 
 A BLAS call costs more than the whole product at these sizes, and Numba's own loops leave the sums in
 memory. These intrinsics keep a tile of sums in registers. Matrices are flat, row-major arrays.
+
+Numba's internals are looked up while compiling, never on import, so that a change in them fails only these kernels.
 """
 
 from typing import Any
 
+import numba
 from llvmlite import ir
-from numba import config, types
-from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
+from numba import types
 from numba.extending import intrinsic
 
-_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
 # (rows, vectors, ragged): tiles that fit the registers, widest first. A ragged tile masks its last vector.
-_TILES = [(4, 4, False), (8, 2, True), (8, 1, True)] if _BYTES == 64 else [(4, 2, False), (8, 1, False), (8, 1, True)]
+_AVX512_TILES = [(4, 4, False), (8, 2, True), (8, 1, True)]
+_TILES = [(4, 2, False), (8, 1, False), (8, 1, True)]
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+
+def vector_bytes() -> int:
+    named = numba.config.CPU_FEATURES
+    features = (numba.core.codegen.get_host_cpu_features() if named is None else named).split(",")
+    return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
 
 
 class _Vectors:
@@ -25,7 +31,7 @@ class _Vectors:
     def __init__(self, context: Any, builder: Any, signature: Any, args: Any) -> None:
         self.b = builder
         bits = signature.args[0].dtype.bitwidth
-        self.lanes = _BYTES * 8 // bits
+        self.lanes = vector_bytes() * 8 // bits
         self.type = ir.VectorType(context.get_value_type(signature.args[0].dtype), self.lanes)
         self.name = f"v{self.lanes}f{bits}"
         self.zero = ir.Constant(self.type, None)
@@ -38,7 +44,7 @@ class _Vectors:
 
     def call(self, name: str, result: Any, *args: Any) -> Any:
         kind = ir.FunctionType(result, [arg.type for arg in args])
-        return self.b.call(cgutils.get_or_insert_function(self.b.module, kind, name), args)
+        return self.b.call(numba.core.cgutils.get_or_insert_function(self.b.module, kind, name), args)
 
     def at(self, pointer: Any, *steps: tuple[Any, Any]) -> Any:
         """The pointer, moved on by each count times its stride."""
@@ -75,7 +81,9 @@ class _Vectors:
         self.b.store(self.call(f"llvm.fmuladd.{self.name}", self.type, first, second, self.b.load(total)), total)
 
     def loop(self, start: Any, stop: Any, step: int = 1) -> Any:
-        return cgutils.for_range_slice(self.b, _I64(start) if isinstance(start, int) else start, stop, _I64(step))
+        return numba.core.cgutils.for_range_slice(
+            self.b, _I64(start) if isinstance(start, int) else start, stop, _I64(step)
+        )
 
     def whole(self, count: Any, step: int) -> Any:
         """count, rounded down to a multiple of step."""
@@ -86,7 +94,7 @@ def _tile(v: _Vectors, row: Any, column: Any, n_rows: int, masks: list[Any]) -> 
     a, a_row, a_depth, b, c, _, depth, width, add = v.args
     a, b, c = v.at(a, (row, a_row)), v.at(b, (column, 1)), v.at(c, (row, width), (column, 1))
     places = [(i, j) for i in range(n_rows) for j in range(len(masks))]
-    sums = {place: cgutils.alloca_once_value(v.b, v.zero) for place in places}
+    sums = {place: numba.core.cgutils.alloca_once_value(v.b, v.zero) for place in places}
     with v.b.if_then(v.b.icmp_signed("!=", add, _I64(0))):
         for i, j in places:
             v.b.store(v.load(v.at(c, (i, width), (j, v.lanes)), masks[j]), sums[i, j])
@@ -109,7 +117,7 @@ def multiply(
     def write(context: Any, builder: Any, signature: Any, args: Any) -> None:
         v = _Vectors(context, builder, signature, args)
         n_rows, n_columns, start = v.args[5], v.args[7], _I64(0)
-        for tall, vectors, ragged in _TILES:
+        for tall, vectors, ragged in _AVX512_TILES if vector_bytes() == 64 else _TILES:
             span = vectors * v.lanes
             stop = builder.add(n_columns, _I64(v.lanes - 1 if ragged else 0))
             stop = builder.add(start, v.whole(builder.sub(stop, start), span))
@@ -132,7 +140,7 @@ def dot(_: Any, a: Any, b: Any, count: Any) -> Any:
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         v = _Vectors(context, builder, signature, args)
         left, right, length = v.args
-        total = cgutils.alloca_once_value(builder, v.zero)
+        total = numba.core.cgutils.alloca_once_value(builder, v.zero)
         with v.loop(0, length, v.lanes) as (k, _):
             mask = v.first(builder.sub(length, k))
             v.add_product(total, v.load(v.at(left, (k, 1)), mask), v.load(v.at(right, (k, 1)), mask))
@@ -185,7 +193,12 @@ def prefetch(_: Any, row: Any) -> Any:
         with v.loop(0, builder.add(last, _I64(v.lanes)), v.lanes) as (k, _):
             place = v.at(v.args[0], (builder.select(builder.icmp_signed("<", k, last), k, last), 1))
             v.call(
-                "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(place, cgutils.voidptr_t), _I32(0), _I32(3), _I32(1)
+                "llvm.prefetch.p0",
+                ir.VoidType(),
+                builder.bitcast(place, numba.core.cgutils.voidptr_t),
+                _I32(0),
+                _I32(3),
+                _I32(1),
             )
 
     return types.void(row), write
