@@ -62,7 +62,7 @@ Counts = Annotated[list[Count], BeforeValidator(_as_list, json_schema_input_type
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-EngineName = Literal["auto", "module", "stacked", "numba"]
+EngineName = Literal["auto", "module", "stacked", "numba", "triton"]
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 

@@ -31,10 +31,20 @@ OPTIONS = [
     {"average": 0.5, "grad_tol": 0.6},
 ]
 ENGINES = ["numba", "stacked", "stacked modules", "module", "module modules"]  # With "modules", it is given those.
+TRITON = pytest.param("triton", marks=pytest.mark.triton)
+SLOW_TRITON = pytest.param("triton", marks=[pytest.mark.triton, pytest.mark.slow])  # The interpreter is slow.
+CUDA_TRITON = pytest.param("triton cuda", marks=[pytest.mark.triton, pytest.mark.cuda])
+
+
+@pytest.fixture(autouse=True)
+def _guard_tritons_buffers(request):
+    if request.node.get_closest_marker("triton"):
+        request.getfixturevalue("triton_kernel")
 
 
 def build(engine, loss, fits, starts, device=CPU):
     weights = torch.tensor(np.array([NETWORK.initial(*start) for start in starts]))
+    device = CUDA if engine.endswith("cuda") else device
     work = Workload(loss, OptimizerSpec.of(fits), device, "float64", seeds=[seed for seed, _ in starts])
     n_targets = 1 if loss.function is losses.cross_entropy else 2
     if engine.endswith("modules"):
@@ -44,7 +54,9 @@ def build(engine, loss, fits, starts, device=CPU):
         )
     else:
         work = replace(work, network=NETWORK, initial_weights=weights)
-    return make_engine(work, engine.split()[0])
+    built = make_engine(work, engine.split()[0])
+    assert built.name == engine.split()[0]
+    return built
 
 
 def stack(members, engine, options, device=CPU):
@@ -56,7 +68,7 @@ def stack(members, engine, options, device=CPU):
     lr, seeds, source, starts = map(list, zip(*own, strict=True))
     fits = [FitConfig(lr=size, batch_size=8, epochs=12, **options) for size in lr]
     built = build(engine, RowLoss(losses.squared), fits, list(zip(seeds, starts, strict=True)), device)
-    tables = Tables(*(torch.tensor(values, device=device) for values in (x, y, source)))
+    tables = Tables(*(torch.tensor(values, device=built.device) for values in (x, y, source)))
     loop = TrainingLoop(built, TableBatches(tables, RowCounts(*counts[source].T), fits, seeds), 12)
     loop.callbacks = [LossCurves(len(fits), 12), *callbacks_for(fits, loop)]
     return loop
@@ -67,7 +79,7 @@ def finish(loop):
     return {name: values.cpu() for name, values in loop.state_dict().items()}
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [*ENGINES, SLOW_TRITON, CUDA_TRITON])
 @pytest.mark.parametrize("options", OPTIONS)
 def test_a_member_in_a_stack_equals_it_alone_even_beside_one_that_diverges(engine, options):
     together = finish(stack([0, 1, 2], engine, options))
@@ -79,7 +91,7 @@ def test_a_member_in_a_stack_equals_it_alone_even_beside_one_that_diverges(engin
         assert together["valid_loss"][member].numpy() == pytest.approx(alone["valid_loss"][0].numpy())
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [*ENGINES, SLOW_TRITON, CUDA_TRITON])
 @pytest.mark.parametrize("options", OPTIONS)
 def test_stopping_after_any_step_and_resuming_changes_nothing(engine, options, monkeypatch):
     whole = finish(stack([0, 1, 2], engine, options))
@@ -88,16 +100,17 @@ def test_stopping_after_any_step_and_resuming_changes_nothing(engine, options, m
     while loop.advance() or not loop.finished:
         state, loop = loop.state_dict(), stack([0, 1, 2], engine, options)
         loop.load_state_dict(state)
-    assert torch.equal(loop.state_dict()["weights"][:2], whole["weights"][:2])
+    assert torch.equal(loop.state_dict()["weights"][:2].cpu(), whole["weights"][:2])
     np.testing.assert_array_equal(loop.state_dict()["train_loss"][:2], whole["train_loss"][:2])
 
 
+@pytest.mark.parametrize("last", ["module", TRITON, CUDA_TRITON])
 @pytest.mark.parametrize("options", OPTIONS[:2])
-def test_any_engine_resumes_what_another_began(options, monkeypatch):
+def test_any_engine_resumes_what_another_began(last, options, monkeypatch):
     whole = finish(stack([0, 1], "module", options))
     monkeypatch.setattr(batches, "SLICE_SECONDS", 1e-12)
     state = stack([0, 1], "module", options).state_dict()
-    for engine in ENGINES * 2:
+    for engine in [*ENGINES, last, *ENGINES]:
         loop = stack([0, 1], engine, options)
         loop.load_state_dict(state)
         loop.advance()
@@ -105,7 +118,7 @@ def test_any_engine_resumes_what_another_began(options, monkeypatch):
     assert_close(finish(loop)["weights"], whole["weights"], rtol=1e-9, atol=1e-11)
 
 
-@pytest.mark.parametrize("engine", ENGINES[:3])
+@pytest.mark.parametrize("engine", [*ENGINES[:3], TRITON, CUDA_TRITON])
 @pytest.mark.parametrize(
     "loss",
     [
@@ -123,10 +136,11 @@ def test_each_operation_of_an_engine_agrees_on_each_loss(engine, loss):
     found = []
     for name in (engine, "module"):
         built = build(name, loss, [FitConfig(weight_decay=0.1)] * 2, [(0, 0), (1, 0)])
-        built.train(tables, rows, torch.tensor([[0.1, 0.2], [0.3, 0.01]], dtype=torch.float64))
+        tables, rows = Tables(*(values.to(built.device) for values in tables[:3])), rows.to(built.device)
+        built.train(tables, rows, torch.tensor([[0.1, 0.2], [0.3, 0.01]], dtype=torch.float64, device=built.device))
         scores = built.evaluate(tables, rows[:, 0]), built.gradient(tables, rows[:, 1]), built.take_training_loss()
         found.append((built.get_weights(), built.steps, built.predict(tables, rows[:, 1, :2]), *scores))
-    assert_close(*found, equal_nan=True)
+    assert_close(*found, equal_nan=True, check_device=False)
 
 
 def test_the_fastest_engine_that_can_do_the_work_is_chosen_and_a_named_one_says_why_it_cannot():

@@ -1,0 +1,1 @@
+"""The `triton` engine: built-in networks on a GPU."""
