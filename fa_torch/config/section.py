@@ -122,13 +122,23 @@ class ClusterConfig(Section):
         return None
 
 
+class SearchConfig(Section):
+    samples: Count | None = key(
+        None, "How many settings to draw from the sweep's sampled ranges. By default, 27.", le=limits.SETTINGS
+    )
+    halving: Annotated[int, Field(ge=2), BeforeValidator(_as_whole)] | None = key(
+        None, "Successive halving: at each rung, the best one in this many settings goes on. 3 is usual."
+    )
+    minutes: Positive | None = key(None, "Time budget of the whole run, refit and report included.")
+
+
 class TaskConfig(Section):
     """The keys of every task. One validated instance describes one setting."""
 
     # Keys, or whole sections, that all settings of a study must share.
     unsweepable: ClassVar[tuple[str, ...]] = (
         *("task", "seed", "seeds", "device", "select", "report", "checkpoint_seconds"),
-        *("cluster", "engine", "precision", "parallel"),
+        *("search", "cluster", "engine", "precision", "parallel"),
     )
     rivals: ClassVar[dict[str, str]] = {}  # An override of the first key takes the place of the second.
 
@@ -146,6 +156,7 @@ class TaskConfig(Section):
     parallel: Literal["auto", "members", "data"] = key(
         "auto", "What torchrun's ranks share out. auto shares each minibatch when there is only one member."
     )
+    search: SearchConfig = section(SearchConfig, "How the sweep's settings are drawn, and how much work they get.")
     cluster: ClusterConfig = section(ClusterConfig, "Resources for `fa-torch submit`.")
 
     def defaults(self) -> dict[str, Any]:
