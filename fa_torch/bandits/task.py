@@ -15,7 +15,7 @@ from fa_torch.bandits.simulation import Simulation
 from fa_torch.config import keys
 from fa_torch.config.bandit import BanditConfig
 from fa_torch.config.study import Study
-from fa_torch.devices import choose_device, require_memory
+from fa_torch.devices import Work, choose_device, require_memory
 from fa_torch.report.elements import Element, number
 from fa_torch.study import curves
 from fa_torch.study.intervals import estimates
@@ -61,9 +61,12 @@ class BanditTask(Task[BanditConfig]):
         config = self.settings[setting].config
         if config.agent.name != "neural":
             return torch.device("cpu")
-        alike = sum(other.config.agent.name == "neural" for other in self.settings) * config.seeds
-        seconds = self._costs[setting].round_seconds * alike * config.rounds
-        return choose_device(config.device, seconds, 4 * config.rounds)
+        shape, cost, replay = stack_shape(config.agent), self._costs[setting], config.agent.replay
+        n_members = sum(stack_shape(other.config.agent) == shape for other in self.settings) * config.seeds
+        seconds, updates = cost.round_seconds * n_members * config.rounds, config.rounds / replay.every
+        rows, float64 = updates * replay.batch_size, config.precision == "float64"
+        work = Work(seconds, n_members, cost.n_weights, updates, config.rounds, rows, float64=float64)
+        return choose_device(config.device, work)
 
     def plan(self, workers: int) -> list[list[int]]:
         shapes = [

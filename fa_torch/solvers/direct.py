@@ -8,7 +8,7 @@ from fa_torch.arrays import Array
 from fa_torch.config.fit import FitConfig
 from fa_torch.data.dataset import number_columns
 from fa_torch.data.magnitudes import require_magnitudes
-from fa_torch.devices import choose_device
+from fa_torch.devices import choose_device, exact_fit_work
 from fa_torch.errors import UserError
 from fa_torch.solvers import qr_reduction
 from fa_torch.solvers.chunks import Chunks
@@ -32,7 +32,7 @@ def fit_layer(
     # Their squares must be float64 numbers, and under a lasso those of their ratios too.
     require_magnitudes([*inputs.specs, *targets.specs], 70 if fit.l1 else 140)
     x, y = inputs.numbers, targets.numbers
-    device = choose_device(wanted, n_rows * n_in * min(n_rows, n_in) / 2e10)
+    device = choose_device(wanted, exact_fit_work(n_rows, n_in))
     l1, l2 = (np.array([value]) for value in fit.penalties(n_rows, classify))
     shift, y_shift = (np.median(values[:: max(1, n_rows // 31)], axis=0) * intercept for values in (x, y))
 

@@ -9,7 +9,7 @@ import numpy as np
 from fa_torch.arrays import Array, unnest
 from fa_torch.config.study import Study
 from fa_torch.config.td import CHAINS, FeaturesConfig, TDConfig, TDEnvConfig
-from fa_torch.devices import choose_device, require_memory
+from fa_torch.devices import Work, choose_device, gpu_is_faster, require_memory
 from fa_torch.errors import UserError
 from fa_torch.jit.threads import n_threads
 from fa_torch.models.description import Network
@@ -119,15 +119,16 @@ class TDTask(Task[TDConfig]):
     def _wants_gpu(self) -> bool:
         if self.config.device != "auto":
             return self.config.device == "cuda"
-        cpu_seconds = steps = 0.0
-        for problem in (problem for problem in self.problems if problem.neural):
-            replay = problem.config.agent.replay
+        work = []
+        for problem in {id(problem): problem for problem in self.problems if problem.neural}.values():
+            replay, network = problem.config.agent.replay, Network(problem.sizes)
+            n_members = sum(other is problem for other in self.problems) * self.config.seeds
             length = problem.budget * (1 if problem.by_steps else _GUESSED_EPISODE)
-            rows = 1.5 * length * replay.batch_size / replay.every * self.config.seeds
-            cpu_seconds += rows * Network(problem.sizes).row_seconds() / n_threads()
-            steps = max(steps, 4 * length)  # Each step waits for the GPU several times.
-        n_shapes = len({id(problem) for problem in self.problems})
-        return choose_device("auto", cpu_seconds, steps * n_shapes).type == "cuda"
+            updates, float64 = length / replay.every, self.config.precision == "float64"
+            rows = updates * replay.batch_size
+            seconds = 1.5 * rows * n_members * network.row_seconds()  # The targets cost half as much again.
+            work.append(Work(seconds, n_members, network.layout.size, updates, length, rows, float64=float64))
+        return gpu_is_faster(work)
 
     def _stack_key(self, member: Member) -> Hashable:
         problem = self.problems[member.setting]

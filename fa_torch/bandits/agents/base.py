@@ -38,6 +38,7 @@ class BanditSpec:
 class MemberCost(NamedTuple):
     n_bytes: float
     round_seconds: float  # A guess.
+    n_weights: int = 0  # Of a network.
 
 
 def stack_shape(config: BanditAgentConfig) -> Hashable:

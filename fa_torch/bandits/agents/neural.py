@@ -97,7 +97,7 @@ class NeuralAgent(BanditAgent):
         network = _network(config, spec)
         rows = config.replay.batch_size
         n_bytes = 40.0 * network.layout.size + replay_bytes(*_replay(config, spec)) + 8 * rows * network.sizes[0]
-        return MemberCost(n_bytes, network.row_seconds() * (rows / config.replay.every + 4))
+        return MemberCost(n_bytes, network.row_seconds() * (rows / config.replay.every + 4), network.layout.size)
 
     def _squared_features(self) -> Array:
         """(M, H): the squares of the last hidden layer, for the present inputs."""

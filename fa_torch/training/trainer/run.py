@@ -34,6 +34,7 @@ from fa_torch.training.engines.select import make_engine
 from fa_torch.training.inputs import Batch, fingerprint, map_tensors
 from fa_torch.training.loop import Batches, Callback, TrainingLoop
 from fa_torch.training.optimizers import OptimizerSpec
+from fa_torch.training.size import TrainingSize
 from fa_torch.training.trainer.bound_engine import BoundEngine, moved_to
 from fa_torch.training.trainer.data import DataReader, is_loader
 from fa_torch.training.trainer.folder import FORMAT, TrainerFolder, describe_call
@@ -138,14 +139,18 @@ class TrainerRun:
         return data, self.reader.read(x, y, weights, first.dtype, batch_size=fit.batch_size, shuffle=False)
 
     def _device(self, data: Data | None, network: Network | None, n_starts: int = 1) -> torch.device:
-        """With auto a model trains where it is, unless it is a built-in network with much to do."""
-        own, fit = next(self.model.parameters()).device, self.config
+        """With auto a model trains where it is, unless it has much to do on rows that are all at hand."""
+        own, settings = next(self.model.parameters()).device, self.settings
         if self._wanted_device != "auto":
             return choose_device(self._wanted_device)
-        if own.type != "cpu" or network is None or not isinstance(data, Batch) or self.settings.needs_descent:
+        may_hold_tensors = settings.loss_name is None or settings.callbacks  # A user's code, and on the CPU.
+        if own.type != "cpu" or not isinstance(data, Batch) or may_hold_tensors or settings.engine == "numba":
             return own
-        steps = fit.epochs * (1 if fit.batch_size == "full" else data.n_rows / fit.batch_size)
-        return choose_device("auto", fit.epochs * data.n_rows * n_starts * network.row_seconds(), steps)
+        size = TrainingSize(self.config, data.n_rows, n_starts, settings.arithmetic(self.model))
+        if network and not settings.needs_descent:
+            return choose_device("auto", size.of_network(network))
+        work = None if settings.metrics else size.of_module(self._trained, data.take(slice(2)).inputs)
+        return choose_device("auto", work) if work else own
 
     def _workload(self, data: Data, fits: list[FitConfig], weigh_work: bool) -> Workload:
         settings, seed, modules = self.settings, self._seed or 0, [self._trained]
