@@ -11,7 +11,7 @@ from fa_torch.config.section import Section, TaskConfig, subsection, trait
 from fa_torch.config.table import TableConfig
 from fa_torch.config.tasks import SCHEMAS, schema_of
 
-_SWEEP = "A grid of dotted keys, each with a list or {log: [low, high], count: n}; or a list of grids."
+_SWEEP = "A grid of dotted keys, each with a list, {log: [low, high]} or {uniform: [low, high]}; or a list of grids."
 _OPENING = """# Config reference
 
 <!-- Made by scripts/generate. Edit the descriptions in fa_torch/config/ instead. -->
@@ -21,7 +21,8 @@ any setting is refused before work starts. `1e-3` is a number; `no`, `007` and `
 Paths lie beside the config file, or in the working folder when they come from an override or a dict.
 
 `sweep` is a grid, such as `{fit.lr: [1e-3, 1e-2], model.hidden: [[64], [64, 64]]}`, or a list of grids.
-`{log: [1e-4, 1], count: 9}` stands for a list. A value may be a whole section, which is laid over the config's
+`{log: [1e-4, 1], count: 9}` and `{uniform: [0, 1], count: 5}` stand for lists; without `count`, a range is
+[sampled](search.md). A value may be a whole section, which is laid over the config's
 own; keys that do not apply to a setting are left out of it, and settings that are then alike count once.
 `task`, `seed`, the target, `validation` and the other keys of every task cannot be swept.
 

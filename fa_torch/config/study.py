@@ -11,7 +11,7 @@ from fa_torch import limits
 from fa_torch.config import keys, text
 from fa_torch.config.keys import Flat
 from fa_torch.config.section import TaskConfig, trait
-from fa_torch.config.sweep import Grid, points, read_grids
+from fa_torch.config.sweep import Grid, is_sampled, points, read_grids
 from fa_torch.config.tasks import schema_of
 from fa_torch.errors import UserError
 
@@ -107,7 +107,7 @@ def _expand(schema: type[C], base: Flat, grids: list[Grid]) -> tuple[list[Settin
     settings: dict[str, Setting[C]] = {}
     shared: dict[str, list[Any]] = {}
     wasted: dict[str, UserError | None] = {}
-    for point in points(grids):
+    for point in points(schema, grids, base, lambda: len(settings)):
         parts = {name: keys.flatten(schema, {name: choice}) for name, choice in point.items()}
         swept = {leaf: value for name in sorted(parts, key=len) for leaf, value in parts[name].items()}
         config, idle = keys.settle(schema, base | swept, schema.defaults, schema.unused)
@@ -140,7 +140,10 @@ def _read(tree: Any, folder: Path, overrides: Sequence[str], name: str) -> Study
     grids = read_grids(schema, tree.pop("sweep", None), folder)
     base = {key: keys.anchor(schema, key, value, folder) for key, value in keys.flatten(schema, tree).items()}
     for key, value in changes:
+        was_sampled = any(map(is_sampled, grids))
         base, grids = _override(schema, base, grids, key, value)
+        if was_sampled and not any(map(is_sampled, grids)):
+            base.pop("search.samples", None)
     grids = grids if any(grids) else []
     if grids and not all(grids):
         raise UserError("these overrides leave one grid of the sweep empty. Override `sweep` as a whole.")

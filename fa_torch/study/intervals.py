@@ -1,4 +1,4 @@
-"""Means with 95% intervals."""
+"""Means and paired differences with 95% intervals."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
@@ -39,12 +39,18 @@ def mean_of(samples: Array) -> Array:
     return mean
 
 
-def mean_and_margin(samples: Array) -> tuple[Array, Array]:
-    """Over the last axis, leaving out NaN: the mean, and half the width of its 95% interval."""
+def _moments(samples: Array) -> tuple[Array, Array, Array]:
+    """Over the last axis, leaving out NaN: the mean, the sample variance and the count."""
     mean, present = mean_of(samples), ~np.isnan(samples)
     count = np.asarray(present.sum(axis=-1))
     with np.errstate(all="ignore"):
         variance = (np.where(present, samples - np.expand_dims(mean, -1), 0) ** 2).sum(axis=-1) / (count - 1)
+    return mean, variance, count
+
+
+def mean_and_margin(samples: Array) -> tuple[Array, Array]:
+    """Over the last axis, leaving out NaN: the mean, and half the width of its 95% interval."""
+    mean, variance, count = _moments(samples)
     return mean, margin_of(variance, count)
 
 
@@ -52,3 +58,41 @@ def estimates(samples: Array) -> list[Estimate]:
     """One for each row of samples."""
     means, margins = (values.tolist() for values in mean_and_margin(samples))
     return [Estimate(mean, mean - margin, mean + margin) for mean, margin in zip(means, margins, strict=True)]
+
+
+def _critical_value(degrees: int, n_candidates: int) -> float:
+    """The number of standard errors by which, of equal candidates, 95% of the losers trail the winner at most.
+
+    It is Dunnett's one-sided constant, as in Gupta's subset selection. For two candidates it is Student's.
+    """
+    from scipy.special import chdtri, ndtr, stdtrit
+
+    if n_candidates <= 2 or degrees < 1:
+        return float(stdtrit(degrees, 0.975))
+    # The chance that the best of the other standard normals leads a given one by more than √2 t.
+    own, weights = np.polynomial.hermite_e.hermegauss(64)
+    leads = np.linspace(0, 8, 400)
+    beyond = 1 - ndtr(own + np.sqrt(2) * leads[:, None]) ** (n_candidates - 1) @ weights / weights.sum()
+    # The standard error is an estimate, so average over its quantiles.
+    errors = np.sqrt(chdtri(degrees, (np.arange(1000) + 0.5) / 1000) / degrees)
+    values = np.geomspace(200, 1.9, 150)
+    missed = np.interp(values[:, None] * errors, leads, beyond).mean(axis=1)
+    return float(np.interp(0.05 * (1 - 1 / n_candidates), missed, values))
+
+
+def paired_difference(
+    samples: Array, reference: Array, overlap: float = 0.0, n_candidates: int = 2
+) -> tuple[Array, Array]:
+    """The mean of samples - reference over the last axis, and half the width of its 95% interval.
+
+    Both hold scores on the same n folds, seeds or rows. A pair with a NaN is left out, and one pair gives no interval.
+    overlap: for folds, validation rows over training rows, which is 1 / (n - 1) in cross-validation. Folds share
+        training rows, so the mean's variance is s² (1/n + overlap) and not s²/n (Nadeau and Bengio 2003).
+    n_candidates: if the reference was picked for having the best mean, from how many.
+    """
+    with np.errstate(invalid="ignore"):
+        mean, variance, count = _moments(samples - reference)
+    counts, indices = np.unique(count, return_inverse=True)
+    critical = np.array([_critical_value(n - 1, n_candidates) for n in counts.tolist()])[indices].reshape(count.shape)
+    with np.errstate(all="ignore"):
+        return mean, critical * np.sqrt(variance * (1 / count + overlap))
