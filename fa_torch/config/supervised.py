@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from fa_torch import limits
-from fa_torch.config.fit import SGD_LR, FitConfig
+from fa_torch.config.fit import BUILT_IN_OPTIMIZER_KEYS, SGD_LR, FitConfig
 from fa_torch.config.section import (
     Count,
     Counts,
@@ -31,16 +31,25 @@ RANKING_METRICS = ("auc", "average_precision")  # Means over folds: pooling mixe
 
 
 class DataConfig(TableConfig):
-    name: Literal["table", "wdbc", "wpbc", "lecture", "polynomial"] = key(
-        "table", "A built-in data set, or the table at `path`."
+    name: Literal["table", "wdbc", "wpbc", "lecture", "polynomial", "custom"] = key(
+        "table", "A built-in data set, the table at `path`, or the Dataset from `factory`."
     )
+    factory: str | None = key(
+        None,
+        "Import path, module:name, of a class or function that returns a torch Dataset of (input, target).",
+        when={"name": ("custom",)},
+        refers="import",
+    )
+    kwargs: dict[str, Any] = key({}, "Arguments of the factory.", when={"name": ("custom",)})
     target: Name | list[Name] | None = key(
         None,
         "The column to predict, or for regression several. wpbc has outcome and time.",
         when={"name": ("table", "wpbc")},
     )
     positive: Name | None = key(None, "The positive one of two classes. The default is the rarer.")
-    standardize: bool = key(True, "Centre and scale the inputs, and then each polynomial term.")
+    standardize: bool = key(
+        True, "Centre and scale the inputs, and then each polynomial term. Of a Dataset, only the target."
+    )
     transform: Literal["none", "quantile"] = key("none", "quantile maps each numeric input to a normal shape.")
     min_category_rows: Count = key(5, "Categories with fewer training rows, and under 1% of them, are pooled.")
     max_categories: Count = key(100, "Most one-hot columns per column; rarer ones are pooled.", le=limits.CATEGORIES)
@@ -51,6 +60,10 @@ class DataConfig(TableConfig):
     inputs: Count = key(1, "How many inputs, each uniform on [-1, 1].", when=_SYNTHETIC, le=limits.COLUMNS)
     noise: NonNegative = key(0.1, "Standard deviation of the normal noise.", when=_SYNTHETIC)
     size: Count = key(100, "How many rows.", when=_SYNTHETIC)
+
+    @property
+    def scales_inputs(self) -> bool:
+        return self.standardize and self.name != "custom"
 
 
 class ModelConfig(Section):
@@ -64,7 +77,8 @@ class ModelConfig(Section):
     hidden: Counts = key([64, 64], "Widths of the ReLU layers.", when={"name": ("mlp",)}, max_length=1000)
     factory: str | None = key(
         None,
-        "Import path, module:name, of a class or function called as f(n_in, n_out, **kwargs).",
+        "Import path, module:name, of a class or function called as f(n_in, n_out, **kwargs). n_in is the "
+        "input's shape where that is not a vector.",
         when={"name": ("custom",)},
         refers="import",
     )
@@ -114,21 +128,33 @@ class SupervisedConfig(TaskConfig):
     )
 
     def defaults(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"fit.method": "exact" if self.model.is_linear else "adam"}
+        needs_steps = self.fit.loss.factory or self.fit.optimizer.factory or self.fit.scheduler.factory
+        found: dict[str, Any] = {"fit.method": "exact" if self.model.is_linear and not needs_steps else "adam"}
         if self.fit.method == "sgd":
             found["fit.lr"] = SGD_LR
         if self.model.factory is not None:
             found["model.name"] = "custom"
+        if self.data.factory is not None:
+            found["data.name"] = "custom"
         if self.data.name == "wpbc":
             found["data.target"] = "time" if self.task == "regression" else "outcome"
         return found
 
     def unused(self) -> dict[str, str]:
         idle: dict[str, str] = {}
+        if self.fit.method == "exact" and (self.fit.loss.factory or self.fit.optimizer.factory):
+            # A sweep would otherwise drop them from this setting, and compare fits to different objectives.
+            raise UserError("fit.method: exact cannot use fit.loss or fit.optimizer. Remove fit.method, or those.")
+        if self.fit.optimizer.factory:
+            reason = "fit.optimizer takes its own options under fit.optimizer.kwargs"
+            idle |= {f"fit.{name}": reason for name in BUILT_IN_OPTIMIZER_KEYS}
         if self.data.name != "table":
             reading = [f"data.{name}" for name in TableConfig.model_fields if name != "drop"]
             names = [*reading, "validation.group", "validation.time"]
             idle |= dict.fromkeys(names, f"data.name is {self.data.name}, which is built in")
+            if self.data.name == "custom":
+                encoding = ["data.drop", "data.transform", "data.min_category_rows", "data.max_categories"]
+                idle |= dict.fromkeys([*names, *encoding, "validation.test"], "the Dataset of data.factory is no table")
         if self.fit.method == "exact" and self.engine != "auto":
             idle["engine"] = "fit.method is exact, which takes no gradient steps"
         if self.task == "regression":
@@ -139,9 +165,15 @@ class SupervisedConfig(TaskConfig):
             idle["fit.restarts"] = "a linear or polynomial model has only one minimum"
         if self.model.is_linear or self.fit.restarts == 1:
             idle["fit.restart_epochs"] = "it applies only when fit.restarts is above 1"
-        if self.validation.test is not None:
+        if self.validation.test is not None and "validation.test" not in idle:
             idle["validation.test_fraction"] = "validation.test gives the test rows"
         return idle
+
+    def factories(self) -> dict[str, str]:
+        """The import paths that it names, by their sections, with the model's first."""
+        paths = {"model": self.model.factory, "data": self.data.factory}
+        paths |= {f"fit.{name}": getattr(self.fit, name).factory for name in ("loss", "optimizer", "scheduler")}
+        return {name: path for name, path in paths.items() if path}
 
     def metrics(self) -> dict[str, Literal["min", "max"]]:
         names = REGRESSION_METRICS if self.task == "regression" else CLASS_METRICS
@@ -163,11 +195,15 @@ class SupervisedConfig(TaskConfig):
         if data.name == "wpbc" and data.target not in ("outcome", "time"):
             raise UserError(f"data.target: {data.target!r} should be outcome or time for wpbc.")
         classes = data.name == "wdbc" or (data.name == "wpbc" and data.target == "outcome")
-        if data.name != "table" and classes != (self.task == "classification"):
+        if data.name == "custom" and data.factory is None:
+            raise UserError("data.name: custom needs data.factory, an import path such as my_data:load.")
+        if data.name not in ("table", "custom") and classes != (self.task == "classification"):
             wanted = "classification" if classes else "regression"
             raise UserError(f"task: {self.task} does not suit this target of {data.name}. Set task: {wanted}.")
         if self.fit.method == "exact" and not model.is_linear:
             raise UserError(f"fit.method: exact cannot fit model.name: {model.name}. Use adam or sgd.")
+        if self.fit.method == "sgd" and self.fit.optimizer.factory:
+            raise UserError("fit.method: sgd and fit.optimizer each choose the optimiser. Keep one.")
         if model.name == "custom" and model.factory is None:
             raise UserError("model.name: custom needs model.factory, an import path such as my_models:Net.")
         if model.name == "polynomial" and model.degree == 0 and not model.intercept:

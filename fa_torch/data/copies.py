@@ -32,7 +32,7 @@ def _columns(tables: Sequence[Dataset], time: str | None) -> list[Array]:
 
 def _bits(values: Array) -> Array:
     """Equal for equal numbers, and for all missing cells."""
-    return np.where(np.isnan(values), np.nan, values + 0.0).view(np.uint64)
+    return np.where(np.isnan(values), np.nan, values + np.float64(0)).view(np.uint64)
 
 
 def first_rows(values: Array) -> Array:

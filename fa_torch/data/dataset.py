@@ -1,7 +1,7 @@
 """Labelled rows: inputs, targets, and what the splits must respect."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -17,6 +17,15 @@ from fa_torch.data.tables.kinds import Kind
 from fa_torch.errors import UserError, suggest
 
 Label = str | int | float | bool
+
+
+@dataclass(frozen=True)
+class TensorSource:
+    """Of inputs that came from a torch Dataset. Their `numbers` are flattened, and keep their dtype."""
+
+    examples: Array  # (n, ...) made-up inputs, each of whose values is that of some item at that position.
+    read_anew: Callable[[Sequence[int], int], Array] | None = None  # (rows, seed) -> (rows, D), if items are random.
+    follows_seed: bool = True  # Not so if the Dataset draws from a generator of its own.
 
 
 def n_outputs(classes: Sequence[str], targets: Sequence[ColumnSpec]) -> int:
@@ -37,6 +46,7 @@ class Dataset:
     spellings: tuple[str, ...] = ()  # Each class as the table has it, such as TRUE or +1.
     labels: tuple[Label, ...] = ()  # Each class as Python would hold the table's cell.
     group_names: tuple[str, ...] = ()
+    tensors: TensorSource | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -44,6 +54,11 @@ class Dataset:
     @property
     def n_out(self) -> int:
         return n_outputs(self.classes, self.targets)
+
+    @property
+    def has_columns(self) -> bool:
+        """Whether each input value means something alone, as a pixel or a token does not."""
+        return self.tensors is None or (self.tensors.examples.ndim == 2 and self.tensors.examples.dtype.kind == "f")
 
     def take(self, rows: Array) -> "Dataset":
         groups, times = (None if values is None else values[rows] for values in (self.groups, self.times))
@@ -56,7 +71,8 @@ class Dataset:
         digest = xxhash.xxh3_128(
             repr((inputs.number_names, inputs.category_names, inputs.levels, self.classes)).encode()
         )
-        for values in (inputs.numbers.T, inputs.codes.T, self.y, self.groups, self.times):
+        numbers = inputs.numbers.T if self.tensors is None else inputs.numbers if self.tensors.follows_seed else None
+        for values in (numbers, inputs.codes.T, self.y, self.groups, self.times):
             if values is not None and values.size:
                 digest.update(np.ascontiguousarray(values).data)
         return digest.hexdigest()

@@ -143,6 +143,11 @@ class Encoder:
     def width(self) -> int:
         return len(self.fill) + sum(len(levels.kept) + levels.pooled for levels in self.levels)
 
+    @property
+    def examples(self) -> Array:
+        """A few made-up rows like those that `transform` gives."""
+        return np.zeros((2, self.width))
+
     def transform(self, columns: Columns, rows: Array | None = None) -> Array:
         """(rows, width) float64. The columns may come from another table, with other levels."""
         rows = np.arange(len(columns)) if rows is None else rows
@@ -176,9 +181,35 @@ class Encoder:
     @classmethod
     def restore(cls, arrays: State, levels: Any) -> "Encoder":
         """From `arrays()`, and `levels` as JSON gave them back."""
+        if "examples" in arrays:
+            return TensorEncoder.of(arrays["examples"], bool(arrays["flatten"][0]))
         knots = tuple(arrays[f"quantiles{place}"] for place in range(len(arrays) - 3))
         own = tuple(Levels(tuple(kept), pooled) for kept, pooled in levels)
         return cls(arrays["fill"], arrays["centre"], arrays["gain"], own, knots)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorEncoder(Encoder):
+    """Leaves a Dataset's inputs as they are: flattened for a built-in model, or else in their own shape and dtype."""
+
+    inputs: Array  # (n, ...) examples of them.
+    flatten: bool
+
+    @classmethod
+    def of(cls, examples: Array, flatten: bool) -> "TensorEncoder":
+        zeros = np.zeros(examples[0].size)
+        return cls(zeros, zeros, zeros + 1, (), inputs=examples, flatten=flatten)
+
+    @property
+    def examples(self) -> Array:
+        return super().examples if self.flatten else self.inputs
+
+    def transform(self, columns: Columns, rows: Array | None = None) -> Array:
+        values = columns.numbers.copy() if rows is None else columns.numbers[rows]
+        return values.astype(np.float64, copy=False) if self.flatten else values.reshape(-1, *self.inputs.shape[1:])
+
+    def arrays(self) -> State:
+        return {"examples": self.inputs, "flatten": np.array([self.flatten])}
 
 
 def input_names(columns: Columns, levels: tuple[Levels, ...], quote: bool = False) -> list[str]:

@@ -61,6 +61,8 @@ def require_registered(first: nn.Module, second: nn.Module) -> None:
     """Two fresh copies may differ only in parameters and buffers, because nothing else is saved."""
     for (path, one), other in zip(first.named_modules(), second.modules(), strict=False):
         for name, value in vars(one).items():
+            if hasattr(one, f"{name}_v") or hasattr(one, f"{name}_orig"):  # A hook such as weight_norm's computes it.
+                continue
             if isinstance(value, Tensor | np.ndarray) and value.tolist() != getattr(other, name, value).tolist():
                 raise UserError(
                     f"model.factory: {f'{path}.{name}'.lstrip('.')} is drawn at random but would not be saved. "

@@ -74,6 +74,8 @@ def run(task: Task[Any], out: Path | None, listener: ProgressListener, started: 
     folder = ranks.from_main(lambda: out or folders.default_folder(task))
     task = folders.as_started(folder, task)
     task.data_parallel = data_parallel
+    if ranks.maximum(ranks.from_main(lambda: task.fingerprint) != task.fingerprint):
+        raise UserError("the ranks have read different data. Seed any generator of its own that your code draws from.")
     with ExitStack() as held:
 
         def open_folder() -> tuple[Plan | None, list[str]]:

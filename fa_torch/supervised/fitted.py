@@ -11,11 +11,17 @@ from fa_torch.config.supervised import ModelConfig
 from fa_torch.data.encoding import Encoder
 from fa_torch.devices import real_type
 from fa_torch.errors import UserError
+from fa_torch.factories import call_factory
 from fa_torch.features.polynomial import Term
-from fa_torch.imports import find
 from fa_torch.models.networks import MLP, Linear, Polynomial
 from fa_torch.models.probing import count_outputs
 from fa_torch.supervised.prepared import Features, FitSpec
+
+
+def as_input(values: Array | Tensor, dtype: torch.dtype) -> Tensor:
+    """Floats take the weights' dtype. Integers, such as token IDs, keep their own."""
+    x = values if isinstance(values, Tensor) else torch.tensor(values)
+    return x.to(dtype) if x.is_floating_point() else x
 
 
 class Rescaled(nn.Module):
@@ -31,28 +37,28 @@ class Rescaled(nn.Module):
         self.register_buffer("scale", torch.ones(n_out, dtype=torch.float64))
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs: Tensor = self.inner(x.to(next(self.inner.parameters()).dtype))
+        outputs: Tensor = self.inner(as_input(x, next(self.inner.parameters()).dtype))
         return outputs.reshape(x.shape[0], -1) * self.scale + self.centre
 
 
-def custom_module(model: ModelConfig, n_in: int, n_out: int, dtype: torch.dtype) -> nn.Module:
-    factory = find(model.factory or "", "model.factory")
-    try:
-        module = factory(n_in, n_out, **model.kwargs)
-    except TypeError as error:
-        raise UserError(f"model.factory is called as f(n_in, n_out, **model.kwargs), which failed: {error}") from error
+def custom_module(model: ModelConfig, encoder: Encoder, n_out: int, dtype: torch.dtype) -> nn.Module:
+    shape = encoder.examples.shape[1:]
+    module = call_factory("model", model, "n_in, n_out", shape if len(shape) > 1 else shape[0], n_out)
     if not isinstance(module, nn.Module):
         raise UserError(f"model.factory: {model.factory} returned a {type(module).__name__}, not an nn.Module.")
-    if (width := count_outputs(module.to(dtype), torch.zeros(2, n_in, dtype=dtype))) != n_out:
+    if (width := count_outputs(module.to(dtype), as_input(encoder.examples, dtype))) != n_out:
         raise UserError(f"model.factory: {model.factory} gives {width} outputs for each row, and should give {n_out}.")
     return module
 
 
-def blank_module(model: ModelConfig, n_in: int, n_out: int, terms: Sequence[Term] | None, precision: str) -> nn.Module:
+def blank_module(
+    model: ModelConfig, encoder: Encoder, n_out: int, terms: Sequence[Term] | None, precision: str
+) -> nn.Module:
     """The module that a run saves: from encoded inputs to logits, or to targets in the data's units."""
+    n_in = encoder.width
     with torch.random.fork_rng(devices=[]):
         if model.name == "custom":
-            return Rescaled(custom_module(model, n_in, n_out, real_type(precision)), n_out).eval()
+            return Rescaled(custom_module(model, encoder, n_out, real_type(precision)), n_out).eval()
         if model.name == "mlp":
             return MLP(n_in, model.hidden, n_out).double().eval()
         if terms is None:
@@ -67,7 +73,7 @@ class FittedModel(NamedTuple):
 
 def fitted_model(spec: FitSpec, features: Features, parameters: Sequence[Array | Tensor]) -> FittedModel:
     """A built-in model. parameters: each layer's weight and bias. Without an intercept the bias is ignored."""
-    module = blank_module(spec.config.model, features.encoder.width, spec.data.n_out, features.terms, "float64")
+    module = blank_module(spec.config.model, features.encoder, spec.data.n_out, features.terms, "float64")
     for parameter, values in zip(module.parameters(), parameters, strict=False):
         parameter.data.copy_(torch.as_tensor(values))
     return FittedModel(features.encoder, module)

@@ -15,8 +15,9 @@ from fa_torch.arrays import Array, nest, unnest
 from fa_torch.config.supervised import DataConfig, ModelConfig
 from fa_torch.data.columns import Columns, ColumnSpec
 from fa_torch.data.dataset import Label, n_outputs
-from fa_torch.data.encoding import Encoder, batches
+from fa_torch.data.encoding import Encoder, TensorEncoder, batches
 from fa_torch.data.tables import Table, read_for_prediction, write_csv
+from fa_torch.data.tensors import input_specs, read_new_inputs
 from fa_torch.data.unfamiliar import UnfamiliarCells
 from fa_torch.errors import UserError
 from fa_torch.storage.files import read_arrays, read_json, write_arrays, write_text
@@ -28,7 +29,7 @@ from fa_torch.supervised.saved_module import check_module, save_module, saved_co
 if TYPE_CHECKING:
     import pandas as pd
 
-    Rows: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+    Rows: TypeAlias = str | os.PathLike[str] | pd.DataFrame | torch.Tensor | Array | torch.utils.data.Dataset[Any]
 
 FORMAT = 2  # Format 1 lacks the columns' verbatim, span and empty, whose defaults read it as before.
 _CHUNK_CELLS = 2**21
@@ -82,8 +83,15 @@ class Predictor:
                 outputs[rows[0] : rows[-1] + 1] += module(torch.from_numpy(encoder.transform(columns, rows))).numpy()
         return outputs / len(self.models)
 
-    def _read(self, rows: "Rows") -> Iterator[tuple[Table, Columns]]:
+    def _read(self, rows: "Rows") -> Iterator[tuple[Table | None, Columns]]:
         """A chunk at a time. At the end, standard error is told of cells unlike those of training."""
+        if isinstance(encoder := self.encoder, TensorEncoder):
+            yield from ((None, columns) for columns in read_new_inputs(rows, encoder.inputs, self.inputs))
+            return
+        if isinstance(rows, torch.Tensor | np.ndarray | torch.utils.data.Dataset):
+            raise UserError(
+                "This run learned from a table, whose columns it finds by name. Pass a DataFrame or a file."
+            )
         table, unfamiliar = read_for_prediction(rows, self.inputs, self.data), UnfamiliarCells()
         for chunk in table.chunks(max(1024, _CHUNK_CELLS // len(table.names))):
             unfamiliar.add(columns := chunk.read_as(self.inputs))
@@ -94,11 +102,11 @@ class Predictor:
         return np.concatenate([self.outputs(columns) for _, columns in self._read(rows)])
 
     def encode(self, rows: "Rows") -> torch.Tensor:
-        """The float64 matrix that `module` takes."""
+        """What `module` takes: a float64 matrix, or a Dataset's inputs as they are if the module is the user's."""
         return torch.cat([torch.from_numpy(self.encoder.transform(own)) for _, own in self._read(rows)]).contiguous()
 
     def predict(self, rows: "Rows") -> Array:
-        """For a DataFrame or a file: (N,) labels or values, or (N, K) for several targets."""
+        """For rows like those of training: (N,) labels or values, or (N, K) for several targets."""
         outputs = self._all_outputs(rows)
         if self.class_names:
             return self.classes.take(decide(outputs, self.threshold))
@@ -124,21 +132,22 @@ class Predictor:
         """Write the table's own columns and then the predictions as CSV. Returns the number of rows."""
         return write_csv(out, ((chunk, self.columns(self.outputs(inputs))) for chunk, inputs in self._read(rows)))
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, factories: dict[str, str]) -> None:
+        """factories: by config key, the import paths whose sources are to be kept."""
         weights = {name: tensor.detach().numpy() for name, tensor in _tensors(self.module).items()}
         write_arrays(folder / "weights.safetensors", nest("module", weights) | nest("encoder", self.encoder.arrays()))
         document = {
             "format": FORMAT,
-            "model": save_module(folder, self.module, self.model, self.encoder.width),
+            "model": save_module(folder, self.module, self.model, self.encoder, factories),
             "precision": self.precision,
             "terms": getattr(self.module, "terms", None),
-            "inputs": [column.stated() for column in self.inputs],
+            "inputs": [] if isinstance(self.encoder, TensorEncoder) else [column.stated() for column in self.inputs],
             "levels": self.encoder.levels,
             "targets": [column.stated() for column in self.targets],
             "classes": self.class_names,
             "labels": self.labels,
             "threshold": self.threshold,
-            "data": self.data.model_dump(),
+            "data": self.data.model_dump(exclude={"factory", "kwargs"}),
         }
         write_text(folder / "model.json", json.dumps(document, ensure_ascii=False))
 
@@ -149,8 +158,9 @@ class Predictor:
         encoder = Encoder.restore(unnest("encoder", arrays), saved["levels"])
         model = saved_config(folder, saved["model"])
         inputs, targets = (tuple(ColumnSpec(**column) for column in saved[name]) for name in ("inputs", "targets"))
+        inputs = input_specs(encoder.inputs.shape[1:]) if isinstance(encoder, TensorEncoder) else inputs
         classes = tuple(saved["classes"])
-        module = blank_module(model, encoder.width, n_outputs(classes, targets), saved["terms"], saved["precision"])
+        module = blank_module(model, encoder, n_outputs(classes, targets), saved["terms"], saved["precision"])
         weights, tensors = unnest("module", arrays), _tensors(module)
         if {name: values.shape for name, values in weights.items()} != {n: tuple(t.shape) for n, t in tensors.items()}:
             raise UserError(

@@ -14,9 +14,19 @@ from fa_torch.data import builtin, dataset
 from fa_torch.data.columns import Columns
 from fa_torch.data.copies import find_copies
 from fa_torch.data.dataset import Dataset
-from fa_torch.data.encoding import Encoder, Levels, batches, encoded_width, fit_levels, gather, input_names
+from fa_torch.data.encoding import (
+    Encoder,
+    Levels,
+    TensorEncoder,
+    batches,
+    encoded_width,
+    fit_levels,
+    gather,
+    input_names,
+)
 from fa_torch.data.splits import NON_TEST, Splits
 from fa_torch.data.tables import read_table
+from fa_torch.data.tensors import read_dataset
 from fa_torch.errors import UserError, suggest
 from fa_torch.features.polynomial import Term, all_terms, factors, has_all_factors, parse_terms
 from fa_torch.models.networks import expand
@@ -50,6 +60,8 @@ def read_data(config: SupervisedConfig, frame: "pd.DataFrame | None") -> Dataset
     if data.name != "table":
         if frame is not None:
             raise UserError(f"a DataFrame was given, but data.name is {data.name}. Remove one.")
+        if data.name == "custom":
+            return read_dataset(data, config.task == "classification", config.seed)
         return _without(builtin.load(data, config.seed), data.drop)
     if frame is None and data.path is None:
         raise UserError("data.path is required: name the table, or choose a data.name such as wdbc.")
@@ -169,8 +181,10 @@ class PreparedData:
             (centred or data.standardize) and model.intercept and (model.terms is None or has_all_factors(terms or []))
         )
         levels, quantile = self.levels(config, fold), data.transform == "quantile"
-        key = fold, levels, centred, data.standardize, quantile
-        if key not in self._encoders:
+        key = (model.name == "custom",) if self.data.tensors else (fold, levels, centred, data.standardize, quantile)
+        if key not in self._encoders and self.data.tensors:
+            self._encoders[key] = TensorEncoder.of(self.data.tensors.examples, flatten=model.name != "custom")
+        elif key not in self._encoders:
             rows, scaled = self.splits.train(fold), data.standardize
             self._encoders[key] = Encoder.fit(self.data.inputs, rows, levels, centred, scaled, quantile)
         return Features(self._encoders[key], terms)

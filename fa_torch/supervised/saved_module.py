@@ -1,7 +1,8 @@
-"""What model/ keeps of a user's module: a copy of its source, and its outputs for a few made-up rows."""
+"""What model/ keeps of a user's code: a copy of its sources, and the module's outputs for a few made-up rows."""
 
 import ast
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib.util import resolve_name
 from pathlib import Path
@@ -13,11 +14,13 @@ import torch
 from torch import nn
 
 from fa_torch.arrays import Array
-from fa_torch.config.supervised import ModelConfig
+from fa_torch.config.supervised import ModelConfig, SupervisedConfig
+from fa_torch.data.encoding import Encoder, TensorEncoder
 from fa_torch.errors import UserError
-from fa_torch.imports import module_file, split_path
+from fa_torch.imports import file_hash, module_file, source_hash, split_path
 from fa_torch.storage.files import read_arrays, replacing, write_arrays
 from fa_torch.study.trust import SOURCES, Code, model_factory
+from fa_torch.supervised.fitted import as_input
 
 _PROBES = "probes.safetensors"
 _N_PROBES = 32
@@ -45,13 +48,35 @@ def _source_files(folder: Path, module: str) -> list[Path]:
     return sorted(found)
 
 
-def _write_sources(path: Path, folder: Path, module: str) -> None:
-    files = _source_files(folder, module)
-    with replacing(path) as draft, ZipFile(draft, "w") as archive:
-        for package in sorted({parent for file in files for parent in file.parents[:-1]}):
-            archive.mkdir(package.as_posix())  # A package without __init__.py is found by this entry.
+def _sources(factory: str) -> tuple[Path, list[Path]]:
+    """The folder of a user's factory, and its files in that. An installed one has none."""
+    folder, module, _ = split_path(factory)
+    return (folder, _source_files(folder, module)) if folder else (Path(), [])
+
+
+def sources_fingerprint(configs: Iterable[SupervisedConfig]) -> str:
+    """Changes when the user edits the code that these settings name."""
+    named = {pair for config in configs for pair in config.factories().items()}
+    if all(section == "model" for section, _ in named):  # Runs of version 0.1 recorded only the module's own file.
+        return "".join(sorted({source_hash(factory) for _, factory in named}))
+    found = (_sources(factory) for _, factory in named)
+    return "".join(sorted({file_hash(folder / file) for folder, files in found for file in files}))
+
+
+def _write_sources(path: Path, factories: dict[str, str]) -> None:
+    """The first factory's folder is the archive's root. Any other folder goes under its section's name."""
+    prefixes, entries = dict[Path, Path](), dict[Path, Path]()
+    for section, factory in factories.items():
+        folder, files = _sources(factory)
         for file in files:
-            archive.writestr(ZipInfo(file.as_posix()), (folder / file).read_bytes())
+            entries[prefixes.setdefault(folder, Path(f"{section}.factory" if prefixes else "")) / file] = folder / file
+    path.unlink(missing_ok=True)
+    if entries:
+        with replacing(path) as draft, ZipFile(draft, "w") as archive:
+            for package in sorted({parent for name in entries for parent in name.parents[:-1]}):
+                archive.mkdir(package.as_posix())  # A package without __init__.py is found by this entry.
+            for name, file in entries.items():
+                archive.writestr(ZipInfo(name.as_posix()), file.read_bytes())
 
 
 @torch.no_grad()
@@ -59,7 +84,7 @@ def _outputs(module: nn.Module, inputs: Array) -> Array:
     """The user's own outputs, before they are put in the data's units. Random draws are the same each time."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        x = torch.tensor(inputs, dtype=next(module.parameters()).dtype)
+        x = as_input(inputs, next(module.parameters()).dtype)
         return module.get_submodule("inner")(x).reshape(len(x), -1).double().numpy()  # type: ignore[no-any-return]
 
 
@@ -68,29 +93,33 @@ def _agree(found: Array, expected: Array) -> bool:
     return np.allclose(found / size, expected / size, rtol=0, atol=_TOLERANCE, equal_nan=True)
 
 
-def _write_probes(path: Path, module: nn.Module, width: int) -> None:
-    inputs = np.random.default_rng(0).normal(size=(_N_PROBES, width)) * np.geomspace(0.3, 10, _N_PROBES)[:, None]
-    inputs[::4] = abs(inputs[::4])  # For a module that takes logarithms or roots.
+def _write_probes(path: Path, module: nn.Module, encoder: Encoder) -> None:
+    inputs = encoder.examples
+    if not isinstance(encoder, TensorEncoder):
+        sizes = np.geomspace(0.3, 10, _N_PROBES)[:, None]
+        inputs = np.random.default_rng(0).normal(size=(_N_PROBES, encoder.width)) * sizes
+        inputs[::4] = abs(inputs[::4])  # For a module that takes logarithms or roots.
     try:
         outputs = _outputs(module, inputs)
-    except Exception:  # It takes only some values, perhaps as indices. Every module has been tried on zeros.
-        outputs = _outputs(module, inputs := np.zeros((2, width)))
+    except Exception:  # It takes only some values, perhaps as indices. Every module has been tried on the examples.
+        outputs = _outputs(module, inputs := encoder.examples)
     repeats = _agree(_outputs(module, inputs), outputs)  # Not so if it draws from a generator of its own.
     write_arrays(path, {"inputs": inputs, "outputs": outputs} if repeats else {})
 
 
-def save_module(folder: Path, module: nn.Module, model: ModelConfig, width: int) -> dict[str, Any]:
+def save_module(
+    folder: Path, module: nn.Module, model: ModelConfig, encoder: Encoder, factories: dict[str, str]
+) -> dict[str, Any]:
     """Write what a user's module needs in the model/ folder. Returns the `model` section to store there."""
     section = model.model_dump()
+    _write_sources(folder / SOURCES, factories)
     if model.factory is not None:
-        _write_probes(folder / _PROBES, module, width)
-        index, name, function = split_path(model.factory)
-        (folder / SOURCES).unlink(missing_ok=True)
-        if index is not None:
-            _write_sources(folder / SOURCES, index, name)
+        _write_probes(folder / _PROBES, module, encoder)
+        home, name, function = split_path(model.factory)
+        if home is not None:
             run = folder.parent.resolve()  # On Windows no relative path leads to another drive.
-            index = Path(os.path.relpath(index, run) if index.drive == run.drive else ".")
-            section["factory"] = f"{index.as_posix()}/{name}:{function}"
+            home = Path(os.path.relpath(home, run) if home.drive == run.drive else ".")
+            section["factory"] = f"{home.as_posix()}/{name}:{function}"
             Code.stored(folder.parent, section["factory"], model.kwargs).remember()
     return section
 

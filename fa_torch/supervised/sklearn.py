@@ -54,7 +54,7 @@ def _has_text(x: Any) -> bool:
 
 
 def _as_frame(x: Any, names: Sequence[str]) -> pd.DataFrame:
-    """Columns count by their index, as everywhere in scikit-learn."""
+    """Columns count by their position, as everywhere in scikit-learn."""
     if not isinstance(x, pd.DataFrame):
         if np.ndim(x) != 2:
             raise UserError("X needs two axes: one for rows and one for columns.")

@@ -14,7 +14,6 @@ from fa_torch.data.copies import connect, find_copies
 from fa_torch.data.splits import NON_TEST
 from fa_torch.devices import require_memory
 from fa_torch.errors import UserError
-from fa_torch.imports import source_hash
 from fa_torch.study.member import Member
 from fa_torch.study.results import Scores, StackResult
 from fa_torch.study.task import Conclusion, Stack, StudyResults, Task
@@ -24,6 +23,7 @@ from fa_torch.supervised.methods.exact import ExactMethod, has_closed_form
 from fa_torch.supervised.prepared import FitSpec, PreparedData, one_per_setting, read_data, source_key
 from fa_torch.supervised.report.conclusion import conclude
 from fa_torch.supervised.report.notes import describe_data
+from fa_torch.supervised.saved_module import sources_fingerprint
 from fa_torch.supervised.selection import score_setting
 from fa_torch.supervised.units import check_units
 
@@ -72,7 +72,7 @@ class SupervisedTask(Task[SupervisedConfig]):
         tables = [data for p in sources for data in (p.data, p.test_file and p.test_file.whole) if data]
         self.fingerprint = "".join(data.fingerprint() for data in tables)
         self.fingerprint += "".join(xxh3_128_hexdigest(p.copies.data) for p in sources if p.copies is not None)
-        self.fingerprint += "".join(sorted({source_hash(s.config.model.factory) for s in self.settings}))
+        self.fingerprint += sources_fingerprint(setting.config for setting in self.settings)
         self.notes = describe_data(self.specs[0])
         self.supports_data_parallel = all(method.supports_data_parallel for method in self._methods.values())
 

@@ -60,7 +60,7 @@ class ArrayJob:
         except Interrupted as stop:
             self._record("stopped")
             if stop.number != signal.SIGTERM:  # After a pre-emption's SIGTERM, Slurm requeues the job itself.
-                signal.raise_signal(signal.SIGUSR2)  # submitit's handler is back in index, and requeues it.
+                signal.raise_signal(signal.SIGUSR2)  # submitit's handler is back in place, and requeues it.
             raise SystemExit(128 + stop.number) from None
         except Exception as error:
             self._record("failed", str(error) if isinstance(error, UserError) else repr(error))

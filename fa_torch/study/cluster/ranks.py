@@ -55,7 +55,7 @@ class Ranks:
         """The largest of the ranks' values, once all of them have got here."""
         if self.size == 1:
             return value
-        values = torch.tensor([value])
+        values = torch.tensor([int(value)])
         with self._communicating():
             distributed.all_reduce(values, distributed.ReduceOp.MAX)
         return int(values)

@@ -39,7 +39,8 @@ class FoldDesign:
         self._raw = config.model.name == "linear" and config.data.transform == "none" and not imputes.any()
         if self._raw:
             shift, levels = prepared.x_centre * config.model.intercept, prepared.levels(config, fold)
-            self._features = Features(Encoder(shift, shift, np.ones_like(shift), levels), None)
+            encoder = Encoder(shift, shift, np.ones_like(shift), levels)
+            self._features = spec.features if spec.data.tensors else Features(encoder, None)
             self._key: Hashable = id(prepared), levels, config.model.intercept
         else:  # With an intercept, shifting a linear model's inputs changes only how many digits survive.
             self._features = prepared.features(config, fold, centred=config.model.name == "linear")
@@ -90,7 +91,7 @@ class FoldDesign:
         else:
             cache.by_rows = {name: kept for name, kept in cache.by_rows.items() if name == ("train", NON_TEST)}
             reduced = self._reduced(("train", spec.fold), train)
-        scaled = torch.as_tensor(~features.one_hot & spec.config.data.standardize, device=cache.device)
+        scaled = torch.as_tensor(~features.one_hot & spec.config.data.scales_inputs, device=cache.device)
         shift = reduced.new_zeros(features.width)
         if self._raw:  # Otherwise the encoder has found the constant inputs already.
             shift[: len(features.encoder.centre)] = torch.from_numpy(features.encoder.centre)

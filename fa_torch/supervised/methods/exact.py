@@ -12,6 +12,7 @@ from fa_torch.arrays import Array, State
 from fa_torch.config.supervised import SupervisedConfig
 from fa_torch.data.splits import NON_TEST
 from fa_torch.devices import choose_device, require_memory
+from fa_torch.errors import UserError
 from fa_torch.jit.threads import one_core
 from fa_torch.solvers.chunks import Chunks, is_small, product
 from fa_torch.solvers.fits import FAILURES, Fits, fit_classes, fit_regression
@@ -53,6 +54,8 @@ class ExactMethod(Method):
         return ReductionCache(choose_device(spec.config.device, seconds), penalised)
 
     def check(self, spec: FitSpec) -> None:
+        if spec.data.tensors and spec.data.tensors.read_anew:
+            raise UserError("fit.method: exact reads each item once, and these differ each time. Set fit.method: adam.")
         width, n_rows = spec.width, len(spec.data)
         held = n_rows if spec.data.classes else min(n_rows, 16 * width)
         need = 8 * width * (2 * held + 6 * min(n_rows, width))

@@ -1,14 +1,19 @@
 """Each fold's rows as the tables that gradient descent reads, scaled on that fold's training rows alone."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from fa_torch.arrays import Array
+from fa_torch.data.columns import Columns
+from fa_torch.data.dataset import Dataset
 from fa_torch.data.encoding import batches, standardiser
 from fa_torch.jit.threads import parallel_map
+from fa_torch.supervised.methods.user_training import with_scaling
 from fa_torch.supervised.prepared import Features, FitSpec
 
 
@@ -31,10 +36,14 @@ class FoldTable:
     y_centre: Array
     y_scale: Array
 
+    def inputs(self, columns: Columns, rows: Array) -> Array:
+        values = self.features.of(columns, rows)
+        return values if self.features.terms is None else (values - self.centre) * self.gain
+
 
 def _term_scaling(spec: FitSpec, features: Features, train: Array) -> tuple[Array, Array]:
     centre, gain = np.zeros(features.width), np.ones(features.width)
-    if features.terms is not None and spec.config.data.standardize:
+    if features.terms is not None and spec.config.data.scales_inputs:
         step = max(8, 2**24 // len(train))  # A block of terms at a time, never the whole matrix.
         for start in range(0, features.width, step):
             block = Features(features.encoder, features.terms[start : start + step])
@@ -71,23 +80,40 @@ def fold_table(spec: FitSpec) -> FoldTable:
 
 
 def stack_tables(spec: FitSpec, tables: Sequence[FoldTable], real: type) -> tuple[Array, Array]:
-    """Inputs (G, N, D) and targets (G, N, K). A fold with fewer categories than others is padded with zeros."""
-    data = spec.data
+    """Inputs (G, N, ...) and targets (G, N, K). A fold with fewer categories than others is padded with zeros."""
+    data, width, example = spec.data, max(table.features.width for table in tables), spec.features.encoder.examples[0]
     shape = len(tables), max(sum(map(len, table.rows)) for table in tables)
-    x: Array = np.zeros((*shape, max(table.features.width for table in tables)), real)
-    y: Array = np.zeros((*shape, data.y.shape[1]), real)
+    row_shape = example.shape if example.ndim > 1 else (width,)
+    x: Array = np.zeros((*shape, *row_shape), real if example.dtype.kind == "f" else example.dtype)
+    in_data_units = bool(spec.config.fit.loss.factory) and not data.classes
+    y: Array = np.zeros((*shape, data.y.shape[1] * (3 if in_data_units else 1)), real)
     orders = [np.concatenate(table.rows) for table in tables]
 
+    @np.errstate(over="ignore")
     def fill(piece: tuple[int, Array]) -> None:
         index, span = piece
         table, rows = tables[index], orders[index][span]
-        values = table.features.of(data.inputs, rows)
-        if table.features.terms is not None:
-            values = (values - table.centre) * table.gain
-        with np.errstate(over="ignore"):
-            x[index, span[0] : span[-1] + 1, : values.shape[1]] = values
+        values = table.inputs(data.inputs, rows)
+        x[index, span[0] : span[-1] + 1, : values.shape[1]] = values
+        if in_data_units:
+            y[index, span] = with_scaling(data.y[rows], table.y_scale, table.y_centre)
+        else:
             y[index, span] = data.y[rows] if data.classes else (data.y[rows] - table.y_centre) / table.y_scale
 
-    pieces = [(i, span) for i, order in enumerate(orders) for span in batches(np.arange(len(order)), x.shape[2])]
+    pieces = [(i, span) for i, order in enumerate(orders) for span in batches(np.arange(len(order)), width)]
     parallel_map(fill, pieces, x.size * 3e-9)
     return x, y
+
+
+def read_anew(data: Dataset, tables: Sequence[FoldTable], x: Tensor) -> Callable[[int, Tensor], Tensor] | None:
+    """For a Dataset with random augmentation, what reads a training batch in place of these rows of x."""
+    if data.tensors is None or (read := data.tensors.read_anew) is None:
+        return None
+
+    def read_inputs(source: int, rows: Tensor) -> Tensor:
+        seed = int(torch.randint(2**31, (), device=x.device))  # The engine seeds this draw by the member and step.
+        numbers = read(tables[source].rows.train[rows.cpu().numpy()].tolist(), seed)
+        fresh = replace(data.inputs, numbers=numbers)
+        return torch.from_numpy(tables[source].inputs(fresh, np.arange(len(numbers)))).to(x)
+
+    return read_inputs

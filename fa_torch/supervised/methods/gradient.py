@@ -1,9 +1,9 @@
-"""Members that SGD or Adam trains."""
+"""Members that gradient descent trains."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -17,15 +17,17 @@ from fa_torch.models.description import Network
 from fa_torch.models.layout import module_layout, module_tensors
 from fa_torch.models.modes import initialising
 from fa_torch.models.networks import check_sizes
-from fa_torch.models.probing import require_registered
-from fa_torch.supervised.fitted import FittedModel, Rescaled, custom_module, fitted_model
+from fa_torch.models.probing import require_logits, require_registered
+from fa_torch.supervised.fitted import FittedModel, Rescaled, as_input, custom_module, fitted_model
 from fa_torch.supervised.methods.base import FitResult, Method
-from fa_torch.supervised.methods.fold_tables import FoldTable, fold_table, stack_tables
+from fa_torch.supervised.methods.fold_tables import FoldTable, fold_table, read_anew, stack_tables
 from fa_torch.supervised.methods.gradient_stack import GradientStack
+from fa_torch.supervised.methods.user_training import user_loss, user_optimizer
 from fa_torch.supervised.prepared import FitSpec, one_per_setting
 from fa_torch.training.engines.base import Tables, Workload
+from fa_torch.training.engines.learner import Learner
 from fa_torch.training.inputs import Batch
-from fa_torch.training.losses import RowLoss, cross_entropy, squared
+from fa_torch.training.losses import Loss, RowLoss, cross_entropy, squared
 from fa_torch.training.optimizers import OptimizerSpec
 
 # The members of a stack agree on these keys of `fit`. The others may differ.
@@ -42,29 +44,43 @@ def _network(spec: FitSpec, width: int) -> Network:
     return Network(sizes, model.intercept)
 
 
-def _custom_start(spec: FitSpec, width: int, start: int) -> nn.Module:
+def _custom_start(spec: FitSpec, start: int) -> nn.Module:
     with initialising(spec.seed, start):
-        return custom_module(spec.config.model, width, spec.data.n_out, real_type(spec.config.precision))
+        return custom_module(
+            spec.config.model, spec.features.encoder, spec.data.n_out, real_type(spec.config.precision)
+        )
 
 
 def _table_key(spec: FitSpec) -> Hashable:
     config = spec.config
-    model = repr(config.model) if config.model.is_linear else None
+    model = repr(config.model) if config.model.is_linear else bool(spec.data.tensors and config.model.factory)
     patience = config.fit.patience and config.fit.patience_fraction
-    return spec.encoding_key, model, config.fit.method == "sgd", patience
+    return spec.encoding_key, model, config.fit.method == "sgd", patience, bool(config.fit.loss.factory)
+
+
+def _loss(spec: FitSpec, device: torch.device) -> Loss:
+    if spec.config.fit.loss.factory:
+        return user_loss(spec.config.fit.loss, spec.data, real_type(spec.config.precision), device)
+    return RowLoss(cross_entropy if spec.data.classes else squared)
 
 
 def _resolved_fit(spec: FitSpec, table: FoldTable) -> FitConfig:
     """With its penalties as numbers."""
     fit, linear = spec.config.fit, spec.config.model.is_linear
     l1, l2 = fit.penalties(len(table.rows.train), linear and bool(spec.data.classes))
-    l1 = l1 / table.y_scale[0] if linear else l1  # The same objective, in the scaled target's units.
+    if linear:  # The same objective, for weights in the scaled target's units. A user's loss is in the data's own.
+        scale = table.y_scale[0]
+        l1, l2 = (l1 * scale, l2 * scale**2) if fit.loss.factory else (l1 / scale, l2)
     return fit if (l1, l2) == (fit.l1, fit.l2 or 0) else fit.model_copy(update={"l1": l1, "l2": l2})
 
 
 class GradientMethod(Method):
     supports_data_parallel = True
-    _last: tuple[Hashable, list[FoldTable], tuple[Array, Array]] | None = None  # The tables of the latest stack.
+
+    def __init__(self, specs: Sequence[FitSpec]) -> None:
+        super().__init__(specs)
+        self._module_sizes: dict[int, int] = {}  # Of users' modules, by the id of a setting's config.
+        self._last: tuple[Hashable, list[FoldTable], tuple[Array, Array]] | None = None  # The latest stack's tables.
 
     @cached_property
     def device(self) -> torch.device:
@@ -73,30 +89,46 @@ class GradientMethod(Method):
         for spec in one_per_setting(self._specs):
             fit, n_rows = spec.config.fit, len(spec.data)
             row_seconds = _network(spec, spec.width).row_seconds()
+            if spec.config.model.factory and not spec.data.has_columns:  # A convolution uses each weight many times.
+                row_seconds = max(row_seconds, 6 * self._n_weights(spec) * (spec.width // 8) / 5e10)
             seconds += counts[id(spec.config)] * fit.epochs * n_rows * row_seconds
             steps = max(steps, fit.epochs * (1 if fit.batch_size == "full" else n_rows / fit.batch_size))
         return choose_device(self._specs[0].config.device, seconds / min(n_threads(), len(self._specs)), steps)
 
     def check(self, spec: FitSpec) -> None:
-        width = spec.width
-        if spec.config.model.name == "custom":
-            first, second = (_custom_start(spec, width, start) for start in (0, 1))
-            require_registered(first, second)
-        require_memory(
-            sum(self._bytes(spec)), f"One member with {width:,} features", "Use a smaller model, or fewer restarts."
-        )
+        config, cpu, module = spec.config, torch.device("cpu"), None
+        if config.model.name == "custom":
+            require_registered(module := _custom_start(spec, 0), _custom_start(spec, 1))
+            self._module_sizes[id(config)] = module_layout(module).size
+            if spec.data.classes:
+                require_logits(
+                    module, partial(module, as_input(spec.features.encoder.examples, real_type(config.precision)))
+                )
+        what = f"One member with {spec.width:,} features"
+        require_memory(sum(self._bytes(spec)), what, "Use a smaller model, or fewer restarts.")
+        loss = _loss(spec, cpu)
+        if own := user_optimizer(config.fit):  # A mistake in its arguments shows as it is built.
+            network = _network(spec, spec.width)
+            module = network.module(torch.zeros(network.layout.size)) if module is None else module
+            optimizer = OptimizerSpec.of([config.fit], own)
+            Learner(module, Workload(loss, optimizer, cpu, config.precision, modules=[module]), 0)
 
     def stack_key(self, spec: FitSpec) -> Hashable:
-        config = spec.config
+        config, fit = spec.config, spec.config.fit
         width = spec.width if config.model.name == "custom" else None
-        return _table_key(spec), repr(config.model), width, *(getattr(config.fit, key) for key in _SHARED_KEYS)
+        named = [repr(section) if section.factory else None for section in (fit.loss, fit.optimizer, fit.scheduler)]
+        return _table_key(spec), repr(config.model), width, *named, *(getattr(fit, key) for key in _SHARED_KEYS)
+
+    def _n_weights(self, spec: FitSpec) -> int:
+        return self._module_sizes.get(id(spec.config)) or _network(spec, spec.width).layout.size
 
     def _bytes(self, spec: FitSpec) -> tuple[int, int]:
         """Of one member, and of one fold's table."""
-        width, n_rows = spec.width, len(spec.data)
-        size = real_type(spec.config.precision).itemsize
-        member = 6 * size * _network(spec, width).layout.size + 16 * n_rows
-        return member * spec.config.fit.restarts, size * n_rows * (width + spec.data.y.shape[1])
+        n_rows, size = len(spec.data), real_type(spec.config.precision).itemsize
+        member = 6 * size * self._n_weights(spec) + 16 * n_rows
+        is_integer = spec.config.model.factory and (stored := spec.data.inputs.numbers.dtype).kind != "f"
+        row = spec.width * (stored.itemsize if is_integer else size) + spec.data.y.shape[1] * size
+        return member * spec.config.fit.restarts, n_rows * row
 
     def max_stack_size(self, spec: FitSpec) -> int:
         member, table = self._bytes(spec)
@@ -124,32 +156,34 @@ class GradientMethod(Method):
         widths = {fold: spec.width for fold, spec in firsts.items()}
         starts = [(spec.seed, start, widths[spec.fold]) for spec in specs for start in range(restarts)]
         inputs, targets, source = (torch.from_numpy(a).to(self.device) for a in (x, y, indices.repeat(restarts)))
+        read_inputs = read_anew(data, tables, inputs)
         work = Workload(
-            RowLoss(cross_entropy if data.classes else squared),
-            OptimizerSpec.of(fits),
+            _loss(specs[0], self.device),
+            OptimizerSpec.of(fits, user_optimizer(config.fit)),
             self.device,
             config.precision,
             example=Batch(inputs[0, :2], targets[0, :2], 2),
             accumulated_rows=config.fit.accumulated_rows,
             seeds=[seed for seed, _, _ in starts],
             data_parallel=data_parallel,
+            module_only=read_inputs and "the Dataset's items differ each time, so batches must be read anew",
         )
         if config.model.name == "custom":
-            modules = [_custom_start(specs[0]._replace(seed=seed), width, start) for seed, start, width in starts]
+            modules = [_custom_start(spec, start) for spec in specs for start in range(restarts)]
             work = replace(work, modules=modules)
         else:
             network = _network(specs[0], x.shape[2])
             drawn = {start: network.initial(*start).astype(x.dtype) for start in set(starts)}
             weights = torch.from_numpy(np.array([drawn[start] for start in starts]))
             work = replace(work, network=network, initial_weights=weights)
-        return GradientStack(specs, own_tables, work, Tables(inputs, targets, source), fits)
+        return GradientStack(specs, own_tables, work, Tables(inputs, targets, source, read_inputs=read_inputs), fits)
 
     def model(self, spec: FitSpec, result: FitResult) -> FittedModel:
         """The scaling of terms and targets is folded into the module."""
         table, flat = fold_table(spec), torch.tensor(result.weights)
         features, centre, scale = table.features, torch.as_tensor(table.y_centre), torch.as_tensor(table.y_scale)
         if spec.config.model.name == "custom":
-            module = Rescaled(_custom_start(spec, features.width, 0), spec.data.n_out).eval()
+            module = Rescaled(_custom_start(spec, 0), spec.data.n_out).eval()
             module_layout(module.inner).unpack(flat, module_tensors(module.inner))
             module.centre, module.scale = centre, scale
             return FittedModel(features.encoder, module)

@@ -39,7 +39,7 @@ class GradientStack:
         source = TableBatches(tables, RowCounts(*counts.T), fits, work.seeds, work.fewest_rows)
         self._loop = loop = TrainingLoop(engine, source, config.fit.epochs)
         self._curves = LossCurves(len(work), config.fit.epochs)
-        is_line = work.network == Network((1, 1)) and config.model.name == "linear"
+        is_line = work.network == Network((1, 1)) and config.model.name == "linear" and not config.fit.loss.factory
         has_number = len(fold_tables[0].features.encoder.fill) > 0
         self._path = WeightPath(engine, self._curves) if is_line and has_number else None
         loop.callbacks = [self._curves, *([self._path] if self._path else []), *callbacks_for(fits, loop)]
@@ -67,7 +67,8 @@ class GradientStack:
         if count == 0 or len(loop.engine) > len(self._specs):  # No point is final until the best start is known.
             return {}
         # One target's squared error is logged in its own units. Several have no common unit.
-        units = np.array([[t.y_scale[0] ** 2 if len(t.y_scale) == 1 else 1.0] for t in self._fold_tables])
+        is_scaled = self._specs[0].data.n_out == 1 and not self._specs[0].config.fit.loss.factory
+        units = np.array([[table.y_scale[0] ** 2 if is_scaled else 1.0] for table in self._fold_tables])
         losses = {"loss/train": curves.train_loss}
         if loop.table_batches.counts.valid.any():
             losses["loss/valid"] = curves.valid_loss

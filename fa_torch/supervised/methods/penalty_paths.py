@@ -30,7 +30,7 @@ def _moments(prepared: PreparedData, config: SupervisedConfig) -> tuple[Array, A
     mean, slopes = origin + sums / len(rows), slopes / len(rows)
     variance = (squares / len(rows) - (sums / len(rows)) ** 2).clip(min=0)
     squares = variance + mean**2
-    scaled = ~features.one_hot & config.data.standardize & ~is_constant(np.sqrt(variance), mean)
+    scaled = ~features.one_hot & config.data.scales_inputs & ~is_constant(np.sqrt(variance), mean)
     gain = np.where(scaled, 1 / np.sqrt(variance.clip(min=1e-300)), 1)
     sizes = variance if config.model.intercept else squares
     return sizes * gain**2, slopes * gain[:, None] * (1 if data.classes else 2)

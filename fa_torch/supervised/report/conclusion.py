@@ -84,7 +84,7 @@ def _add_coefficients(conclusion: Conclusion, spec: FitSpec, final: Predictor, r
             remarks = [f"Its {count:,} terms have rank {rank:,}, so this is the fit of least norm."] * (rank < count)
     write_coefficients(found, bool(data.classes), folder / "coefficients.csv")
     conclusion.headline += equations(found, bool(data.classes)) + remarks
-    conclusion.elements.append(model_plots.coefficient_table(found))
+    conclusion.elements += [model_plots.coefficient_table(found)] if data.has_columns else []
 
 
 def conclude(
@@ -97,7 +97,7 @@ def conclude(
     refitted, threshold = _refit(members, label, results), threshold_of(members)
     predictors = [Predictor.of(spec, method.model(own, result), threshold) for own, method, result in refitted]
     tested, final = predictors[0], predictors[-1]
-    final.save(results.folder / "model")
+    final.save(results.folder / "model", config.factories())
     lead = test_scores.leading_metrics(spec.data, config.threshold == "auto")
     kind = "valid" if config.validation.folds else "train"
     shown = [f"{kind}_{name}" for name in lead] + ["train_log_loss" if classify else "train_mse"]

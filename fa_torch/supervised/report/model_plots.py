@@ -102,7 +102,7 @@ def coefficient_table(found: Coefficients) -> TextTable:
 
 def importance(model: Predictor, prepared: PreparedData, test: Dataset | None) -> list[Element]:
     """How much the loss rises when one column is shuffled."""
-    if not 1 < len(model.inputs) <= _MOST_SHUFFLED_COLUMNS:
+    if not (prepared.data.has_columns and 1 < len(model.inputs) <= _MOST_SHUFFLED_COLUMNS):
         return []
     rows = prepared.splits.train(NON_TEST) if test is None else np.arange(len(test))
     data = (test or prepared.data).take(rows[spaced(len(rows), 1000)])

@@ -113,6 +113,8 @@ def sweep_plots(
 ) -> list[Element]:
     """labels and trained: of each setting. Only those that read the best one's data are drawn."""
     best, elements = trained[results.best][0].spec, list[Element]()
+    if not best.data.has_columns:
+        return []
     firsts = {index: own[0] for index, own in enumerate(trained) if own[0].spec.prepared is best.prepared}
     exact = {index: member for index, member in firsts.items() if member.spec.config.fit.method == "exact"}
     inputs = best.data.inputs

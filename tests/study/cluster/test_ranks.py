@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -91,3 +92,22 @@ def test_a_failed_rank_ends_every_node_with_its_error(tmp_path):
     (tmp_path / "failing.py").write_text(FAILING)
     output, codes = finish(launch(tmp_path, STUDY | {"model": {"factory": "failing:Net"}}, ranks=1, nodes=2))
     assert all(codes) and "rank one gives up" in output
+
+
+@pytest.mark.parametrize("folds", [2, None], ids=["sharded", "data-parallel"])
+def test_ranks_agree_with_one_process_on_images_with_buffers_and_a_weighted_loss(tmp_path, folds):
+    code = Path(__file__).parents[2] / "supervised" / "code_of_a_user"
+    fit = {"epochs": 3, "batch_size": 15, "optimizer": {"factory": "torch.optim:SGD", "kwargs": {"momentum": 0.5}}}
+    fit["loss"] = {"factory": "torch.nn:CrossEntropyLoss", "kwargs": {"weight": [1, 2, 5]}}
+    config = COMMON | {"task": "classification", "fit": fit, "validation": {"folds": folds}}
+    config |= {"data": {"factory": f"{code}:load"}, "model": {"factory": f"{code}:net"}}
+    output, codes = finish(launch(tmp_path, config))
+    assert codes == [0] and ("share each minibatch" in output) == (folds is None), output
+    assert_as_in_one_process(tmp_path, config)
+
+
+def test_ranks_that_read_different_data_are_refused(tmp_path):
+    source = "import os\ndef load(): return [(float(i + int(os.environ['RANK'])), 1.0 * i) for i in range(30)]"
+    (tmp_path / "by_rank.py").write_text(source)
+    output, codes = finish(launch(tmp_path, COMMON | {"data": {"factory": "by_rank:load"}}))
+    assert codes != [0] and "the ranks have read different data" in output

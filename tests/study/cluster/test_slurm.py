@@ -148,3 +148,16 @@ def test_in_the_sbatch_example_the_warning_reaches_the_workers(slurm, tmp_path):
     drained(slurm)
     assert "with the work saved" in log.read_text() and "Resuming" in log.read_text(), log.read_text()
     assert_as_trained_here(tmp_path, LONG)
+
+
+@pytest.mark.slow
+def test_jobs_import_a_dataset_a_module_and_a_loss_from_where_they_were_submitted(slurm, tmp_path):
+    code = Path(__file__).parents[2] / "supervised" / "code_of_a_user"
+    config = STUDY | {
+        "data": {"factory": f"{code}:load", "kwargs": {"n_classes": 0}},
+        "model": {"factory": f"{code}:net"},
+    }
+    config |= {"fit": {"epochs": 3, "loss": {"factory": f"{code}:log_ratio"}}, "engine": "module"}
+    submit(slurm, tmp_path, config)
+    drained(slurm)
+    assert_as_trained_here(tmp_path, config)
