@@ -21,7 +21,7 @@ _MAY_CHANGE = ("device", "engine", "cluster", "report", "checkpoint_seconds", "p
 
 
 @cache
-def _may_change(schema: type[TaskConfig], name: str) -> bool:
+def may_change(schema: type[TaskConfig], name: str) -> bool:
     field = keys.fields(schema).get(name)
     return name.partition(".")[0] in _MAY_CHANGE or (field is not None and trait(field, "refers") == "file")
 
@@ -32,7 +32,7 @@ def import_keys(schema: type[TaskConfig]) -> list[str]:
 
 def _decisive(schema: type[TaskConfig], flat: Flat) -> Flat:
     """What a resumed run may not change. Files count by their contents, not by their paths."""
-    return {name: value for name, value in flat.items() if not _may_change(schema, name)}
+    return {name: value for name, value in flat.items() if not may_change(schema, name)}
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,11 @@ class Setting(Generic[C]):
     def shown(self, name: str) -> str:
         """A swept value, briefly."""
         value = self.swept.get(name, "")
+        if name.startswith(("fit.", "data")):  # The folder of a user's code would fill a plot's legend.
+            if isinstance(value, dict) and value.get("factory"):
+                value = value | {"factory": Path(value["factory"]).name}
+            elif value and name.endswith(".factory"):
+                value = Path(value).name
         return value if isinstance(value, str) else f"{value:.4g}" if isinstance(value, float) else text.inline(value)
 
     @cached_property

@@ -9,7 +9,7 @@ from xxhash import xxh3_128_hexdigest
 
 from fa_torch.config import keys
 from fa_torch.config.section import trait
-from fa_torch.config.study import C, Setting
+from fa_torch.config.study import C, Setting, may_change
 from fa_torch.imports import source_hash
 
 
@@ -21,13 +21,14 @@ class Member(NamedTuple):
 
 def _canonical_form(setting: Setting[C]) -> str:
     """The keys that decide a member's result and differ from their defaults, so that a new key changes no ID."""
-    decisive, fields, stated = setting.values(), keys.fields(type(setting.config)), dict[str, object]()
+    schema, stated = type(setting.config), dict[str, object]()
+    fields = keys.fields(schema)
     for name, value in keys.values(setting.config).items():
         if value == fields[name].default or name in ("seeds", "select"):
             continue
-        if trait(fields[name], "refers") == "import":  # A module may move.
+        if trait(fields[name], "refers") == "import":  # A module may move, and so may a file that is not swept.
             stated[name] = PurePath(value).name, source_hash(value)
-        elif name in decisive or any(keys.within(name, swept) for swept in setting.swept):  # A swept file may not.
+        elif not may_change(schema, name) or any(keys.within(name, swept) for swept in setting.swept):
             stated[name] = sorted(value.items()) if isinstance(value, dict) else value
     return ascii(sorted(stated.items()))
 

@@ -223,3 +223,10 @@ def test_an_edit_to_a_module_of_images_is_noticed(project):
     forget_project()
     with pytest.raises(UserError, match="computes something else"):
         fa_torch.load(run)
+
+
+def test_a_swept_loss_is_labelled_without_its_folder(project):
+    sweep = "sweep=[{fit.loss: [{factory: 'HOME:detached'}]}, {data.factory: ['HOME:load']}]"
+    sweep = sweep.replace("HOME", "project/project_parts")
+    labels = [setting.label for setting in read_study(project, [sweep]).settings]
+    assert labels == ["fit.loss={factory: 'project_parts:detached'}", "data.factory=project_parts:load"]
