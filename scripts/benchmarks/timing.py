@@ -23,10 +23,10 @@ def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
     return min(times), result
 
 
-def study(config: dict[str, Any]) -> dict[str, Any]:
+def study(config: dict[str, Any], frame: Any = None) -> dict[str, Any]:
     """Train from a config to a finished run folder, without the report. Returns the summary."""
     with tempfile.TemporaryDirectory() as folder:
-        return fa_torch.train({"report": False, "device": "cpu", **config}, out=folder).summary
+        return fa_torch.train({"report": False, "device": "cpu", **config}, out=folder, data=frame).summary
 
 
 def show(name: str, seconds: float, quality: str = "", ours: float | None = None, target: float | None = None) -> None:

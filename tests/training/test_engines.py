@@ -1,5 +1,6 @@
 """The conformance suite: every engine gives what the `module` engine gives."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -243,6 +244,7 @@ def module_work(make, loss, seeds=(5, 6, 5)):
     [
         layers(lambda: nn.BatchNorm1d(4), nn.Dropout, nn.Tanh, lambda: nn.Dropout(0.2)),
         layers(lambda: nn.Unflatten(1, (2, 2)), nn.Dropout1d, lambda: nn.Conv1d(2, 2, 1), nn.Flatten),
+        layers(*[lambda shared=nn.Linear(4, 4): copy.deepcopy(nn.Sequential(shared, nn.Tanh(), shared))]),  # noqa: B008
         layers(lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), lambda: nn.LayerNorm(4)),
     ],
 )

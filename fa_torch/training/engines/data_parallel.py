@@ -2,17 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
-from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
-from torch.overrides import TorchFunctionMode
 
 from fa_torch.training.engines.base import Workload
-from fa_torch.training.engines.dropout import Draw, DropoutMasks
+from fa_torch.training.engines.layers import TrainingLayers
 from fa_torch.training.engines.learner import Learner
 from fa_torch.training.inputs import Batch
 
@@ -31,32 +28,6 @@ class _SumOverRanks(torch.autograd.Function):
 _sum_over_ranks: Callable[[Tensor], Tensor] = _SumOverRanks.apply
 
 
-class _WholeBatchNorm(TorchFunctionMode):
-    """Batch normalisation by the statistics of all ranks' rows. nn.SyncBatchNorm does that only on GPUs."""
-
-    def __init__(self, has_rows: bool) -> None:
-        super().__init__()
-        self._has_rows = has_rows
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not functional.batch_norm or not kwargs["training"]:
-            return func(*args, **(kwargs or {}))
-        values, running_mean, running_variance = args
-        x = values.movedim(1, -1).to(torch.promote_types(values.dtype, torch.float32))
-        rows = x.flatten(0, -2)[: None if self._has_rows else 0]
-        sums = _sum_over_ranks(torch.cat([rows.sum(dim=0), rows.new_tensor([len(rows)])]))
-        count = sums[-1].detach()
-        mean = sums[:-1] / count
-        variance = _sum_over_ranks((rows - mean).square().sum(dim=0)) / count
-        if running_mean is not None:
-            unbiased = variance.detach() * count / (count - 1)
-            running_mean.lerp_(mean.detach().to(running_mean), kwargs["momentum"])
-            running_variance.lerp_(unbiased.to(running_variance), kwargs["momentum"])
-        x = (x - mean) * (variance + kwargs["eps"]).rsqrt()
-        x = x if kwargs["weight"] is None else x * kwargs["weight"]
-        return (x if kwargs["bias"] is None else x + kwargs["bias"]).movedim(-1, 1).to(values.dtype)
-
-
 def _own_rows(n_rows: int) -> slice:
     rank, n_ranks = distributed.get_rank(), distributed.get_world_size()
     return slice(-(-n_rows * rank // n_ranks), -(-n_rows * (rank + 1) // n_ranks))
@@ -69,10 +40,25 @@ def _share(batch: Batch) -> Batch:
     return own if own.n_rows else batch.take(slice(1))._replace(n_rows=0)
 
 
-def _rows_of_whole_mask(whole: Batch, own: Batch, values: Tensor, draw: Draw) -> Tensor:
-    if whole.is_share or len(values) != max(1, own.n_rows):  # The rows are not along axis 0.
-        return draw(values.shape)
-    return draw((whole.n_rows, *values.shape[1:]))[_own_rows(whole.n_rows) if own.n_rows else slice(1)]
+class _WholeBatchLayers(TrainingLayers):
+    """Masks and statistics are those of all ranks' rows together. nn.SyncBatchNorm does that only on GPUs."""
+
+    def __init__(self, whole: Batch, own: Batch, device: torch.device) -> None:
+        super().__init__()
+        self._whole, self._own, self._device = whole, own, device
+
+    def mask(self, shape: torch.Size, keep: float, dtype: torch.dtype) -> Tensor:
+        has_rows = not self._whole.is_share and shape[0] == max(1, self._own.n_rows)  # They may not be along axis 0.
+        masks = torch.empty((self._whole.n_rows, *shape[1:]) if has_rows else shape, dtype=dtype, device=self._device)
+        masks.bernoulli_(keep).div_(keep)
+        if not has_rows:
+            return masks
+        return masks[_own_rows(self._whole.n_rows) if self._own.n_rows else slice(1)]
+
+    def mean(self, rows: Tensor) -> tuple[Tensor, Tensor | int]:
+        rows = rows[: None if self._own.n_rows else 0]
+        sums = _sum_over_ranks(torch.cat([rows.sum(dim=0), rows.new_full((1,), len(rows))]))
+        return sums[:-1] / sums[-1].detach(), sums[-1].detach()
 
 
 class _WithSpareParameter(nn.Module):
@@ -103,9 +89,8 @@ class DataParallelLearner(Learner):
         for place, (batch, share, size) in enumerate(zip(batches, shares, sizes, strict=True)):
             rows, denominator = totals[place].tolist()
             part = 0.0 if not share.n_rows else 1.0 if size is None else size / max(denominator, 1e-300)
-            masks = DropoutMasks(partial(_rows_of_whole_mask, batch, share))
             with nullcontext() if place == len(shares) - 1 else self._parallel.no_sync():
-                with masks, _WholeBatchNorm(share.n_rows > 0):
+                with _WholeBatchLayers(batch, share, self.work.device):
                     outputs = self._parallel(share)
                 loss = self.work.batch_loss(outputs, share) * (part * rows / n_rows)
                 self._add_gradient(loss * distributed.get_world_size())  # The ranks' gradients are averaged.

@@ -1,7 +1,9 @@
 """The `stacked` engine for a user's own module or loss, whose members `vmap` batches."""
 
+import random
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +13,11 @@ from fa_torch.arrays import Array
 from fa_torch.jit.threads import one_core
 from fa_torch.models.description import has_hooks
 from fa_torch.models.layout import module_tensors
-from fa_torch.models.modes import default_generator, evaluating, seeded, step_seed, training
+from fa_torch.models.modes import evaluating, step_seed, training
 from fa_torch.training.engines.base import EVALUATED_ROWS, Support, Tables, Workload, autocast, matmul_precision
-from fa_torch.training.engines.dropout import Draw, DropoutMasks
+from fa_torch.training.engines.layers import TrainingLayers
+from fa_torch.training.engines.numba.engine import kernel_optimizer, update
+from fa_torch.training.engines.numba.kernel import KernelOptimizer
 from fa_torch.training.engines.stacked import CHUNK_VALUES, StackedEngine
 
 
@@ -25,40 +29,80 @@ class Group(NamedTuple):
     seeds: list[int]  # Of each one's random draws. It is empty for a single member that draws as its caller would.
 
 
-class MemberMasks:
-    """For each member, the dropout masks that it would draw alone. Members of one seed share them."""
+class MemberLayers(TrainingLayers):
+    """Gives each member the dropout masks that it would draw alone. Members of one seed share them."""
+
+    place: Tensor  # Inside vmap, that of the member's seed among the distinct ones.
 
     def __init__(self, seeds: list[int], device: torch.device) -> None:
-        self._seeds, places = np.unique(seeds or [0], return_inverse=True)
-        self._is_seeded, self._device, self.places = bool(seeds), device, torch.from_numpy(places).to(device)
-        self._states: dict[int, Tensor] = {}
+        super().__init__()
+        places = {seed: place for place, seed in enumerate(dict.fromkeys(seeds))}
+        self._seeds, self._device = list(places), device
+        self.places = torch.tensor([places[seed] for seed in seeds] or [0], device=device)
 
-    def draw(self, shape: Sequence[int], draw: Draw) -> Tensor:
-        """(distinct seeds, *shape). Each seed's generator goes on from its last mask."""
-        if not self._is_seeded:
-            return draw(shape)[None]
-        generator, masks = default_generator(self._device), []
-        with seeded(0, self._device):
-            for seed in self._seeds.tolist():
-                generator.set_state(self._states[seed]) if seed in self._states else generator.manual_seed(seed)
-                masks.append(draw(shape))
-                self._states[seed] = generator.get_state()
-        return torch.stack(masks)
+    @cached_property
+    def _generators(self) -> Sequence[torch.Generator | None]:
+        return [torch.Generator(self._device).manual_seed(seed) for seed in self._seeds] or [None]
+
+    def rewrites_batch_norm(self, values: Tensor) -> bool:
+        return values.ndim == 2  # vmap's own rule would transpose these, which slows every operation after it.
+
+    def mask(self, shape: torch.Size, keep: float, dtype: torch.dtype) -> Tensor:
+        with torch._C._DisableFuncTorch():  # vmap refuses even a draw that involves no batched tensor.
+            masks = torch.empty(len(self._generators), shape.numel(), dtype=dtype, device=self._device)
+            for mask, generator in zip(masks.unbind(), self._generators, strict=True):
+                mask.bernoulli_(keep, generator=generator)
+            masks /= keep
+        return (masks if len(masks) == 1 else nn.functional.embedding(self.place, masks)).view(shape)
 
 
-def _plain_attributes(module: nn.Module) -> list[dict[str, object]]:
-    return [{name: id(value) for name, value in vars(part).items() if name != "training"} for part in module.modules()]
+class Slot(NamedTuple):
+    """One place where a layer holds a parameter or a buffer. Tied weights have several."""
+
+    holder: dict[str, Any]
+    name: str
+    block: int
+
+
+def _python_state(module: nn.Module) -> object:
+    """What a forward pass must leave alone, since all members would share it: attributes, and other generators."""
+    attributes = [
+        (name, id(value), len(value) if isinstance(value, list | dict) else 0)
+        for part in module.modules()
+        for name, value in (*vars(part).items(), *part._buffers.items())
+        if name != "training"
+    ]
+    return attributes, random.getstate(), repr(np.random.get_state()[1:3])
 
 
 class StackedModules(StackedEngine):
     def __init__(self, work: Workload) -> None:
         super().__init__(work)
-        # Only its code runs: `functional_call` supplies the tensors.
+        # Only its code runs: each call puts the stack's tensors in its slots.
         self._module = work.network.module(self.weights[0].clone()) if work.network else work.modules[0]
-        self._names = [name for name, _ in (*self._module.named_parameters(), *self._module.named_buffers())]
-        tensors = module_tensors(self._module)
+        self._own = tensors = module_tensors(self._module)
+        blocks = {id(tensor): at for at, tensor in enumerate(tensors)}
+        holders: list[dict[str, Any]] = [
+            own for part in self._module.modules() for own in (part._parameters, part._buffers)
+        ]
+        self._slots = [
+            Slot(holder, name, blocks[id(tensor)])
+            for holder in holders
+            for name, tensor in holder.items()
+            if tensor is not None
+        ]
         self._learned = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
         self._buffers = {at: tensors[at].dtype for at in range(len(list(self._module.parameters())), len(tensors))}
+
+    @cached_property
+    def _kernel_optimizer(self) -> KernelOptimizer:
+        return kernel_optimizer(self)
+
+    def _update(self, lr: Tensor, moving: Tensor) -> None:
+        if self.device.type != "cpu":
+            return super()._update(lr, moving)
+        # The compiled step makes one pass over the weights, where tensor operations make a dozen.
+        return update(self._kernel_optimizer, self.weights.numpy(), self._gradient.numpy(), lr.numpy(), moving.numpy())
 
     @classmethod
     def supports(cls, work: Workload) -> Support:
@@ -71,8 +115,6 @@ class StackedModules(StackedEngine):
         for module in [] if work.network else work.modules[:1]:
             if has_hooks(module):
                 return Support("the module has hooks")
-            if len(list(module.named_modules(remove_duplicate=False))) != len(list(module.modules())):
-                return Support("the module holds one layer twice")  # functional_call would not put its weights back.
             if any(p.dtype != work.dtype for p in module.parameters()):
                 return Support(f"a parameter is not {work.dtype}")
             if any(b.is_complex() or not torch.equal(b, b.to(work.dtype).to(b.dtype)) for b in module.buffers()):
@@ -82,7 +124,7 @@ class StackedModules(StackedEngine):
 
     @torch.enable_grad()
     def _try(self, tables: Tables) -> Support:
-        group, before = Group(slice(None), tables.x.shape[1], [0, 0]), _plain_attributes(self._module)
+        group, before = Group(slice(None), tables.x.shape[1], [0, 0]), _python_state(self._module)
         rows, tensors = torch.arange(group.n_rows, device=self.device).expand(2, -1), self._tensors(group)
         try:
             with evaluating(self._module), torch.no_grad():
@@ -92,8 +134,8 @@ class StackedModules(StackedEngine):
             gradients = torch.autograd.grad(losses.sum(), [tensors[at] for at in self._learned], allow_unused=True)
         except RuntimeError as error:  # A random draw, a branch on the data, or an operation that vmap lacks.
             return Support(f"vmap cannot batch the module or the loss ({str(error).partition('. ')[0]})")
-        if _plain_attributes(self._module) != before:
-            return Support("the module keeps state in its attributes")
+        if _python_state(self._module) != before:
+            return Support("the module keeps state in its attributes, or draws from Python's or NumPy's generator")
         return Support("a parameter gets no gradient" if any(own is None for own in gradients) else None)
 
     def step_seconds(self, batch_size: int) -> float:
@@ -122,23 +164,27 @@ class StackedModules(StackedEngine):
         self, tensors: list[Tensor], tables: Tables, rows: Tensor, group: Group, want_loss: bool = True
     ) -> Tensor:
         """The (m,) mean losses, or the (m, n, K) outputs. The buffers in `tensors` take their new values."""
-        masks = MemberMasks(group.seeds, self.device)
+        layers = MemberLayers(group.seeds, self.device)
 
-        def one_member(own: list[Tensor], x: Tensor, y: Tensor, place: Tensor) -> tuple[Tensor, list[Tensor]]:
-            def mask_for(values: Tensor, draw: Draw) -> Tensor:
-                with torch._C._DisableFuncTorch():  # vmap refuses even a draw that involves no batched tensor.
-                    drawn = masks.draw(values.shape, draw)
-                return drawn[0] if len(drawn) == 1 else drawn.index_select(0, place[None])[0]
+        def one_member(x: Tensor, y: Tensor, place: Tensor, *own: Tensor) -> tuple[Tensor, ...]:
+            layers.place, after = place, list(own)
+            for slot in self._slots:  # This is torch.func.functional_call, without its search at every call.
+                slot.holder[slot.name] = own[slot.block]
+            try:
+                with layers:
+                    outputs = self._module(x)
+            finally:
+                for slot in self._slots:
+                    after[slot.block], slot.holder[slot.name] = slot.holder[slot.name], self._own[slot.block]
+            result = self.work.loss.of_batch(outputs, y) if want_loss else outputs.reshape(x.shape[0], -1)
+            return result, *(after[at] for at in self._buffers)
 
-            named = dict(zip(self._names, own, strict=True))
-            with DropoutMasks(mask_for):
-                outputs = torch.func.functional_call(self._module, named, x)
-            result = self.work.loss.of_batch(outputs, y) if want_loss else outputs.reshape(len(x), -1)
-            return result, [named[self._names[at]] for at in self._buffers]
-
-        batch = tables.source[group.members, None], rows[group.members, : group.n_rows]
+        chosen = tables.source[group.members, None] * tables.x.shape[1] + rows[group.members, : group.n_rows]
+        x, y = (
+            t.flatten(0, 1).index_select(0, chosen.flatten()).unflatten(0, chosen.shape) for t in (tables.x, tables.y)
+        )
         with autocast(self.work.precision, self.device):
-            results, buffers = torch.vmap(one_member)(tensors, tables.x[batch], tables.y[batch], masks.places)
+            results, *buffers = torch.vmap(one_member)(x, y, layers.places, *tensors)
         tensors[len(tensors) - len(buffers) :] = buffers
         found: Tensor = results.to(self.dtype)
         return found

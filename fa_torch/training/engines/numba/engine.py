@@ -48,7 +48,7 @@ def kernel_optimizer(engine: FlatEngine) -> KernelOptimizer:
 
 def update(optimizer: KernelOptimizer, weights: Array, gradients: Array, lr: Array, moving: Array) -> None:
     """`kernel.update` on all cores."""
-    arguments = optimizer, weights, gradients, np.ascontiguousarray(lr), moving
+    arguments = optimizer, weights, gradients, np.ascontiguousarray(lr), np.ascontiguousarray(moving)
     parallel_for(lambda start, stop: kernel.update(start, stop, *arguments), len(weights), gradients.size * 5e-10)
 
 

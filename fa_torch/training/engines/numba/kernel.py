@@ -173,7 +173,7 @@ def _optimizer_step(optimizer: KernelOptimizer, m: int, lr: float, w: Array, g: 
     if hyper.l1 != 0 or hyper.l2 != 0 or hyper.weight_decay != 0:
         l1, l2, decay = real(hyper.l1), real(2 * hyper.l2), real(lr * hyper.weight_decay)
         for i in range(len(w)):
-            weight = w[i] * optimizer.penalised[i]
+            weight = w[i] if optimizer.penalised[i] else zero  # A module's buffer may hold a mask of -inf.
             g[i] += l2 * weight + (l1 if weight > zero else -l1 if weight < zero else zero)
             w[i] -= decay * weight
     if hyper.clip_norm > 0:
