@@ -1,10 +1,11 @@
 """The plain description of a built-in network, which the accelerated engines read in place of a module."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from math import prod
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from fa_torch.models.layout import Layout
 from fa_torch.seeds import generator
 
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_layer_hooks, _global_hooks = attrgetter(*_MODULE_HOOKS), attrgetter(*(f"_global{name}" for name in _MODULE_HOOKS))
 
 
 @dataclass(frozen=True)
@@ -70,13 +72,17 @@ class Network:
         return module
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """On its layers, on its parameters, or on all modules."""
+def has_hooks_on(layers: Iterable[nn.Module], parameters: Iterable[Tensor]) -> bool:
+    """Hooks that are registered for all modules count too."""
     return (
-        any(getattr(part, name) for part in module.modules() for name in _MODULE_HOOKS)
-        or any(p._backward_hooks or p._post_accumulate_grad_hooks for p in module.parameters())
-        or any(getattr(nn.modules.module, f"_global{name}") for name in _MODULE_HOOKS)
+        any(_global_hooks(nn.modules.module))
+        or any(any(_layer_hooks(layer)) for layer in layers)
+        or any(p._backward_hooks or p._post_accumulate_grad_hooks for p in parameters)
     )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return has_hooks_on(module.modules(), module.parameters())
 
 
 def _computes_as(module: nn.Module, kind: type[nn.Module]) -> bool:

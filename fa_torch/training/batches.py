@@ -81,10 +81,9 @@ class TableBatches:
         fits: Sequence[FitConfig],
         seeds: Sequence[int],
         fewest_rows: int = 1,
-        steps_before: int = 0,
     ) -> None:
-        """fits and seeds: each member's. steps_before: where the schedule of step sizes begins."""
-        self.tables, self.counts, self._fits, self._steps_before = tables, counts, fits, steps_before
+        """fits and seeds: each member's."""
+        self.tables, self.counts, self._fits = tables, counts, fits
         most = int(counts.train.max())
         self._size = most if fits[0].batch_size == "full" else min(most, fits[0].batch_size * fits[0].accumulate)
         self._plan = BatchPlan(fits[0].shuffle, -(-most // self._size), fewest_rows)
@@ -149,7 +148,7 @@ class TableBatches:
         own_step = np.empty(rows.shape[:2], dtype=np.int64)
         arguments = counts, keys, self._plan, self.step, rows, own_step
         parallel_for(lambda start, stop: fill_batches(start, stop, *arguments), len(rows), rows.size * 3e-9)
-        return self._send(rows), self._send(schedules.at(own_step + self._steps_before))
+        return self._send(rows), self._send(schedules.at(own_step))
 
     def _next_steps(self, running: Array, n_steps: int) -> tuple[Tensor, Tensor]:
         """The rows and step sizes that `Engine.train` takes."""

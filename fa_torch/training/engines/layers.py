@@ -1,4 +1,4 @@
-"""Dropout and batch normalisation, rewritten so that a stack, or ranks that share a batch, get a plain loop's result."""
+"""Dropout and batch normalisation, rewritten to give a plain loop's result in a stack or across ranks."""
 
 from typing import Any
 

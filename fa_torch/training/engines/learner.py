@@ -64,9 +64,16 @@ class Learner:
         assert total is not None
         return total, n_rows
 
+    def _zero_grad(self) -> None:
+        if type(self.optimizer).zero_grad is not torch.optim.Optimizer.zero_grad:
+            return self.optimizer.zero_grad()
+        for group in self.optimizer.param_groups:  # The same, without a profiler's record that costs a small step 8%.
+            for parameter in group["params"]:
+                parameter.grad = None
+
     def _objective(self, batches: Sequence[Batch]) -> Tensor:
         """Leave the gradient of the loss and the penalties in the parameters, clipped."""
-        self.optimizer.zero_grad()
+        self._zero_grad()
         objective, n_rows = self.backward(batches)
         self._losses.append((objective, n_rows))
         if (self._hyper.l1 or self._hyper.l2) and (penalised := [p for p in self._penalised if p.grad is not None]):

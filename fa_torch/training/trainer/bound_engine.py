@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fa_torch.models.description import as_network
+from fa_torch.models.description import as_network, has_hooks_on
 from fa_torch.models.layout import module_tensors
 from fa_torch.training.engines.base import Engine, FlatEngine
 from fa_torch.training.engines.module import ModuleEngine
@@ -30,26 +30,32 @@ class BoundEngine:
     def _set(self, engine: Engine) -> None:
         self.engine = engine
         self._views = engine.work.layout.views(engine.weights[0]) if isinstance(engine, FlatEngine) else []
+        self._parts, self._tensors = list(self.module.modules()), module_tensors(self.module)
+        self._signature = self._present_signature()
 
-    def _tensors(self) -> list[Tensor]:
-        return list(self.module.parameters()) if self.engine.work.network else module_tensors(self.module)
+    def _present_signature(self) -> list[object]:
+        """Changes with all that `as_network` looks at, and takes a tenth of its time."""
+        layers = [
+            (*map(id, part._modules.values()), *map(id, part._parameters.values()), len(vars(part)))
+            for part in self._parts
+        ]
+        return [*layers, *((p.requires_grad, p.shape) for p in self._tensors), has_hooks_on(self._parts, self._tensors)]
 
-    @torch.no_grad()
     def write_model(self) -> None:
         if self._views:
-            torch._foreach_copy_(self._tensors(), self._views)
+            with torch.no_grad():
+                torch._foreach_copy_(self._tensors, self._views)
 
-    @torch.no_grad()
     def read_model(self) -> None:
         """Take up what the user has done to the model. A new hook or a frozen layer calls for another engine."""
-        work = self.engine.work
-        if self._views and work.network and as_network(self.module) != work.network:
-            state, work = self.engine.state_dict(), replace(work, network=as_network(self.module))
+        if self._views and self._present_signature() == self._signature:
+            with torch.no_grad():
+                torch._foreach_copy_(self._views, self._tensors)
+        elif self._views:
+            state, work = self.engine.state_dict(), replace(self.engine.work, network=as_network(self.module))
             self.use(make_engine(work, self._wanted))
             if state["weights"].shape[1] == work.layout.size:
                 self.engine.load_state_dict(state | {"weights": self.engine.get_weights()})
-        elif self._views:
-            torch._foreach_copy_(self._views, self._tensors())
 
     def member(self, member: int) -> nn.Module:
         """A module with the present weights of one of the restarts."""
@@ -62,7 +68,7 @@ class BoundEngine:
     def is_finite(self) -> bool:
         """Of the parameters. A buffer may hold a mask of -inf."""
         if self._views and self.engine.work.network:
-            return math.isfinite(self.engine.get_weights().sum())
+            return math.isfinite(self.engine.get_weights().sum().item())
         tensors = self._views[: len(list(self.module.parameters()))] or [p.detach() for p in self.module.parameters()]
         return math.isfinite(nn.utils.get_total_norm([own for own in tensors if own.numel()], math.inf))
 

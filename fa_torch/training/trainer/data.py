@@ -27,6 +27,8 @@ def is_loader(values: Any) -> bool:
 
 
 def _are_several(values: Any) -> bool:
+    if isinstance(values, _ARRAYS):
+        return False
     parts = list(values.values()) if isinstance(values, Mapping) else values
     return (
         isinstance(values, Mapping | tuple)
@@ -46,7 +48,7 @@ def _as_tensor(values: Any, name: str, real: torch.dtype) -> Tensor:
         except (TypeError, ValueError) as error:
             raise UserError(f"{name} should be an array of numbers: {error}") from None
         tensor = torch.from_numpy(array if array.flags.c_contiguous and array.flags.writeable else array.copy())
-        tensor = tensor.to(real) if tensor.is_floating_point() else tensor
+        tensor = tensor.to(real) if array.dtype.kind == "f" and tensor.dtype != real else tensor
     if tensor.ndim == 0 or tensor.shape[0] == 0:
         raise UserError(f"{name} has no rows. One row is written x[i : i + 1], y[i : i + 1].")
     return tensor
@@ -142,7 +144,8 @@ class DataReader:
             if not isinstance(targets, Tensor):
                 raise UserError(f"With loss {self._loss!r}, the target should be one tensor.")
             n_out, targets = self._count_outputs(inputs), targets.reshape(targets.shape[0], -1)
-            targets = targets.to(torch.promote_types(real, torch.float32))
+            if targets.dtype != real or real.itemsize < 4:
+                targets = targets.to(torch.promote_types(real, torch.float32))
             if self._loss == "cross_entropy":
                 top = max(n_out - 1, 1)
                 if targets.shape[1] != 1 or not torch.equal(targets, targets.round().clamp(0, top)):

@@ -73,7 +73,8 @@ class TrainerFolder:
         self._events, self._n_logged = EventFile(path / "tensorboard"), 0
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def opened(self, call: Mapping[str, str]) -> Iterator[dict[str, Any] | None]:
+        """Hold the folder, and yield the last state in it. call: what a resumed call must share with the first."""
         if (self.path / "study.json").exists():
             raise UserError(f"out: {self.path} holds a study. Choose another folder.")
         try:
@@ -85,10 +86,10 @@ class TrainerFolder:
             raise UserError(f"out: cannot write to {self.path}: {error.strerror}.") from None
         with held:
             self._events, self._n_logged = EventFile(self.path / "tensorboard"), 0
-            yield
+            self._call = dict(call)
+            yield self._load(call)
 
-    def load(self, call: Mapping[str, str]) -> dict[str, Any] | None:
-        """The Trainer's last state. call: what a resumed call must share with the first, by name."""
+    def _load(self, call: Mapping[str, str]) -> dict[str, Any] | None:
         if not self._checkpoint.exists():
             return None
         try:
@@ -109,9 +110,9 @@ class TrainerFolder:
                 )
         return saved
 
-    def save(self, state: Mapping[str, Any], call: Mapping[str, str]) -> None:
+    def save(self, state: Mapping[str, Any]) -> None:
         with replacing(self._checkpoint) as draft, draft.open("wb") as file:
-            objects.save({**state, "call": dict(call)}, file)
+            objects.save({**state, "call": self._call}, file)
 
     def log(self, history: Mapping[str, list[float]]) -> None:
         """Add the epochs that are new. A resumed run writes all afresh, so that none is doubled or lost."""

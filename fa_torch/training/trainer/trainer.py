@@ -21,10 +21,12 @@ from fa_torch.training.engines.base import autocast
 from fa_torch.training.engines.module import ModuleEngine
 from fa_torch.training.inputs import Batch, call, concatenate, tensors_in, to_device
 from fa_torch.training.trainer.data import is_loader, split_batch
+from fa_torch.training.trainer.fit import GradientFit, fit_exactly
 from fa_torch.training.trainer.folder import FORMAT
 from fa_torch.training.trainer.history import Metric
-from fa_torch.training.trainer.run import TrainerRun
+from fa_torch.training.trainer.partial_fit import PartialFit
 from fa_torch.training.trainer.settings import Precision, TrainerSettings
+from fa_torch.training.trainer.state import TrainerState
 
 
 class Trainer:
@@ -91,8 +93,8 @@ class Trainer:
         self, model: nn.Module, settings: TrainerSettings, device: str | torch.device, seed: int | None
     ) -> None:
         self.model, self.loss, self.device, self.seed = model, settings.loss, device, seed
-        self._run = TrainerRun(model, settings, device, seed)
-        self.config = self._run.config
+        self._state = TrainerState(model, settings, device, seed)
+        self.config, self._partial_fit = self._state.config, PartialFit(self._state)
 
     def fit(self, x: Any, y: Any = None, *, weights: Any = None, valid: Any = None) -> Self:
         """Train from the model's present weights with a fresh optimiser, or go on from a state saved within a fit.
@@ -100,18 +102,22 @@ class Trainer:
         x, y: arrays or tensors, or a tuple or dict of them. Or x alone: a Dataset, or an iterable of batches.
         weights: one for each row. valid: (x, y), (x, y, weights), a Dataset or a DataLoader.
         """
-        self._run.fit(*self._run.read(x, y, weights, valid), self)
+        data, valid = self._state.read(x, y, weights, valid)
+        if self._state.is_exact and isinstance(data, Batch):
+            fit_exactly(self._state, data, valid)
+        else:
+            GradientFit(self._state, data, valid).run(self)
         return self
 
     def partial_fit(self, x: Any, y: Any = None, *, weights: Any = None, valid: Any = None) -> Self:
         """One more epoch, on these rows in their order. The optimiser and the schedule go on from the last call."""
-        self._run.partial_fit(*self._run.read(x, y, weights, valid, partial=True), self)
+        self._partial_fit.run(*self._state.read(x, y, weights, valid, partial=True), self)
         return self
 
     @torch.no_grad()
     def predict(self, x: Any, batch_size: int = 1024) -> Any:
         """The model's outputs in evaluation mode, on the device that x is on. A Dataset's targets are ignored."""
-        first, reader = next(self.model.parameters()), self._run.reader
+        first, reader = next(self.model.parameters()), self._state.reader
         if is_loader(x) or isinstance(x, TensorDataset):
             items = DataLoader(x, batch_size) if isinstance(x, Dataset) else x
             pieces = (_without_target(item) for item in items)
@@ -119,7 +125,7 @@ class Trainer:
         else:
             x = reader.inputs(x, first.dtype)
             inputs = (batch.inputs for batch in Batch(x, None, len(next(tensors_in(x)))).split(batch_size))
-        with evaluating(self.model), autocast(self._run.settings.precision or "", first.device):
+        with evaluating(self.model), autocast(self._state.settings.precision or "", first.device):
             outputs = [
                 to_device(call(self.model, to_device(own, first.device)), next(tensors_in(own), first).device)
                 for own in inputs
@@ -132,42 +138,42 @@ class Trainer:
     def history(self) -> dict[str, Array]:
         """`epoch` and `loss`, and with validation rows `valid_loss` and `valid_NAME` for each metric."""
         return {
-            name: np.array(values, int if name == "epoch" else float) for name, values in self._run.history().items()
+            name: np.array(values, int if name == "epoch" else float) for name, values in self._state.history().items()
         }
 
     @property
     def epoch(self) -> int:
         """How many are complete."""
-        return self._run.epoch
+        return self._state.epoch
 
     @property
     def engine(self) -> str | None:
         """The name of the engine that trained last."""
-        return self._run.engine.name if self._run.engine else None
+        return self._state.engine.name if self._state.engine else None
 
     @property
     def optimizer(self) -> Optimizer | None:
         """The one in use. Only the `module` engine has such an object."""
-        return self._run.engine.learners[0].optimizer if isinstance(self._run.engine, ModuleEngine) else None
+        return self._state.engine.learners[0].optimizer if isinstance(self._state.engine, ModuleEngine) else None
 
     @property
     def scheduler(self) -> LRScheduler | None:
-        return self._run.engine.learners[0].scheduler if isinstance(self._run.engine, ModuleEngine) else None
+        return self._state.engine.learners[0].scheduler if isinstance(self._state.engine, ModuleEngine) else None
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that training has changed. `torch.save` stores it, and `model` is the model's own."""
-        return copy.deepcopy(self._run.state_dict())
+        return copy.deepcopy(self._state.state_dict())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "training" not in state:
             raise UserError("This is not a Trainer's state. For a model's own, call trainer.model.load_state_dict.")
         if state["format"] > FORMAT:
             raise UserError(f"This state has format {state['format']}, which is newer. Upgrade fa_torch.")
-        self._run.load_state_dict(copy.deepcopy(dict(state)))
+        self._state.load_state_dict(copy.deepcopy(dict(state)))
 
     def _parts(self) -> tuple[Any, ...]:
         """An engine holds views of its own memory, which a copy would not share, so it is built anew."""
-        return (self.model, self._run.settings, self.device, self.seed), self._run.state_dict()
+        return (self.model, self._state.settings, self.device, self.seed), self._state.state_dict()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Trainer":
         return _assembled(*copy.deepcopy(self._parts(), memo))
@@ -187,7 +193,7 @@ def _without_target(item: Any) -> Any:
 def _assembled(arguments: tuple[Any, ...], state: dict[str, Any]) -> Trainer:
     trainer = Trainer.__new__(Trainer)
     trainer._set_up(*arguments)
-    trainer._run.load_state_dict(state)
+    trainer._state.load_state_dict(state)
     return trainer
 
 

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fa_torch import MLP, Trainer
 from fa_torch.training import batches
-from fa_torch.training.trainer import run
+from fa_torch.training.trainer import fit as fit_module
 
 X = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
 Y = X[:, :1] * X[:, 1:2]
@@ -101,7 +101,7 @@ def test_the_same_call_resumes_to_the_weights_of_an_unbroken_one(kind, source, t
 
 
 def test_a_long_epoch_resumes_from_within(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "_WITHIN_EPOCH_SECONDS", 0)
+    monkeypatch.setattr(fit_module, "_WITHIN_EPOCH_SECONDS", 0)
     monkeypatch.setattr(batches, "SLICE_SECONDS", 0)
     calls = []
 
