@@ -54,7 +54,7 @@ def input_limit(config: LiveConfig) -> int:
 def check_size(config: LiveConfig, n_arms: int) -> None:
     """Refuse now an agent that would be past a limit once all of its inputs are taken."""
     inputs = [ContextInput("number", str(place)) for place in range(input_limit(config))]
-    n_bytes, _ = agent_class(config.agent).cost(config.agent, BanditSpec(inputs, n_arms))
+    n_bytes = agent_class(config.agent).cost(config.agent, BanditSpec(inputs, n_arms)).n_bytes
     if n_bytes > 2**28:
         from fa_torch.devices import require_memory
 

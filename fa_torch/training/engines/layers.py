@@ -50,4 +50,5 @@ class TrainingLayers(TorchFunctionMode):
         scale = (variance + layer["eps"]).rsqrt()
         rows = centred * (scale if layer["weight"] is None else scale * layer["weight"])
         rows = rows if layer["bias"] is None else rows + layer["bias"]
-        return rows.view(channels_last.shape).movedim(-1, 1).to(values.dtype)
+        normalised: Tensor = rows.view(channels_last.shape).movedim(-1, 1)
+        return normalised.to(values.dtype)

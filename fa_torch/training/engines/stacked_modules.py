@@ -1,5 +1,6 @@
 """The `stacked` engine for a user's own module or loss, whose members `vmap` batches."""
 
+import pickle
 import random
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -72,7 +73,7 @@ def _python_state(module: nn.Module) -> object:
         for name, value in (*vars(part).items(), *part._buffers.items())
         if name != "training"
     ]
-    return attributes, random.getstate(), repr(np.random.get_state()[1:3])
+    return attributes, random.getstate(), pickle.dumps(np.random.get_state())
 
 
 class StackedModules(StackedEngine):
