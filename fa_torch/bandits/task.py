@@ -18,7 +18,7 @@ from fa_torch.config.study import Study
 from fa_torch.devices import Work, choose_device, require_memory
 from fa_torch.report.elements import Element, number
 from fa_torch.study import curves
-from fa_torch.study.intervals import estimates
+from fa_torch.study.intervals import Bounds
 from fa_torch.study.member import Member
 from fa_torch.study.overview import learning_curves
 from fa_torch.study.ranking import rank
@@ -95,6 +95,13 @@ class BanditTask(Task[BanditConfig]):
         metrics = {name: self.collect(finished, name) for name in self.config.metrics()}
         return self.over_seeds(metrics, self.collect(finished, "diverged") > 0)
 
+    def bounds(self, setting: int) -> dict[str, Bounds]:
+        config = self.settings[setting].config
+        if config.env.name not in ("ads", "table"):  # These two pay 0 or 1.
+            return {"regret": Bounds(0)}
+        widest_gap = np.ptp(config.env.click_rates, axis=0).max() if config.env.name == "ads" else 1
+        return {"regret": Bounds(0, config.rounds * float(widest_gap)), "reward": Bounds(0, 1)}
+
     def remedy(self, finished: list[StackResult]) -> str:
         return "Lower agent.lr."
 
@@ -120,18 +127,7 @@ class BanditTask(Task[BanditConfig]):
         regret, reward = (scores.settings[results.best][name] for name in ("regret", "reward"))
         interval = f" (95% interval {number(regret.low)} to {number(regret.high)})" if self.config.seeds > 1 else ""
         name = f"The best setting, {best.label}," if best.swept else f"The {best.config.agent.name} agent"
-        lines = [
+        return [
             f"{name} has a regret of {number(regret.value)}{interval} after {best.config.rounds:,} rounds, "
             f"and a mean reward of {number(reward.value)}."
         ]
-        if len(self.settings) > 1 and self.config.seeds > 1:
-            second, places, select = rank(self, scores)[1], self.members_by_setting(), self.study.select
-            values = scores.members[select]
-            [gap] = estimates((values[places[second]] - values[places[results.best]])[None])
-            if np.isfinite(gap.low):
-                comparison = "so the two are level" if gap.low <= 0 <= gap.high else "so the difference is clear"
-                lines.append(
-                    f"Seed for seed, the {select} of the next, {self.settings[second].label}, differs by "
-                    f"{number(gap.value)} ({number(gap.low)} to {number(gap.high)}), {comparison}."
-                )
-        return lines

@@ -16,7 +16,7 @@ from fa_torch.config import text
 from fa_torch.report.tensorboard import Event, EventFile, hyperparameters, image, scalars
 from fa_torch.study import curves as regroup
 from fa_torch.study.curves import Curves
-from fa_torch.study.intervals import mean_and_margin, mean_of
+from fa_torch.study.intervals import Bounds, mean_and_margin, mean_of
 from fa_torch.study.task import Task
 
 
@@ -58,7 +58,7 @@ class CurveWriter:
 
     def _log(self, setting: int, curves: Curves, last: Sequence[Event] = ()) -> None:
         points: dict[int, dict[str, float]] = defaultdict(dict)
-        written = self._written[setting]
+        written, bounds = self._written[setting], self._task.bounds(setting)
         for tag, (steps, values) in curves.items():
             start, written[tag] = written.get(tag, 0), len(steps)
             fresh = np.where(np.isfinite(values[:, start:]), values[:, start:], np.nan).T
@@ -67,7 +67,8 @@ class CurveWriter:
             if len(values) > 1:
                 lines[f"spread/{tag}"] = np.sqrt(mean_of(np.square(fresh - mean[:, None])))
             if self._task.independent:
-                lines |= {f"interval/{tag}/low": mean - margin, f"interval/{tag}/high": mean + margin}
+                low, high = bounds.get(tag, Bounds()).interval(mean, margin)
+                lines |= {f"interval/{tag}/low": low, f"interval/{tag}/high": high}
             for name, line in lines.items():
                 for step, value in zip(steps[start:].tolist(), line.tolist(), strict=True):
                     if value == value:

@@ -33,7 +33,7 @@ _WAIT_SECONDS = 120
 # What a study writes. study.json, which marks them as the study's, comes last, so that it is removed last.
 _OWNED = (
     *("summary.json", "config.yaml", "results.csv", "members.csv", "coefficients.csv", "out_of_fold.csv"),
-    *("curves.parquet", "report.html", "report.json", "model", "figures", "tensorboard", "checkpoints"),
+    *("blocks.csv", "curves.parquet", "report.html", "report.json", "model", "figures", "tensorboard", "checkpoints"),
     "study.json",
 )
 

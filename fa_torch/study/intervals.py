@@ -8,12 +8,43 @@ import numpy as np
 from fa_torch.arrays import Array
 
 T = TypeVar("T")
+_BLOCKS = 100
 
 
 class Estimate(NamedTuple):
     value: float
     low: float = np.nan
     high: float = np.nan
+
+
+class Bounds(NamedTuple):
+    """The least and the most that a metric can be."""
+
+    low: float = -np.inf
+    high: float = np.inf
+
+    def interval(self, mean: Array, margin: Array) -> tuple[Array, Array]:
+        """mean ± margin, cut off at the bounds. It still holds a mean that lies outside them, as IPS may."""
+        low, high = np.maximum(mean - margin, self.low), np.minimum(mean + margin, self.high)
+        return np.minimum(low, mean), np.maximum(high, mean)
+
+    def estimate(self, value: float, margin: float) -> Estimate:
+        return Estimate(value, *map(float, self.interval(np.array(value), np.array(margin))))
+
+    def of_differences(self) -> "Bounds":
+        return Bounds(self.low - self.high, self.high - self.low)
+
+
+class PairedScores(NamedTuple):
+    """The selecting metric on each of the folds, seeds or blocks of rows that all settings share."""
+
+    values: Array  # (settings, n), NaN where a setting has no score.
+    over: str  # Such as "5 folds".
+    cross_validated: bool = False
+
+    @property
+    def overlap(self) -> float:
+        return 1 / max(1, self.values.shape[1] - 1) if self.cross_validated else 0.0
 
 
 def with_interval(name: str, values: Iterable[T]) -> dict[str, T]:
@@ -54,10 +85,20 @@ def mean_and_margin(samples: Array) -> tuple[Array, Array]:
     return mean, margin_of(variance, count)
 
 
-def estimates(samples: Array) -> list[Estimate]:
-    """One for each row of samples."""
-    means, margins = (values.tolist() for values in mean_and_margin(samples))
-    return [Estimate(mean, mean - margin, mean + margin) for mean, margin in zip(means, margins, strict=True)]
+def block_sums(values: Array) -> Array:
+    """(..., N) -> (..., B): row i goes to block i % B. Blocks stand in for rows, so that few numbers are kept."""
+    whole = values.shape[-1] // _BLOCKS * _BLOCKS
+    sums: Array = values[..., :whole].reshape(*values.shape[:-1], whole // _BLOCKS, _BLOCKS).sum(axis=-2, dtype=float)
+    sums[..., : values.shape[-1] - whole] += values[..., whole:]
+    return sums
+
+
+def block_means(values: Array) -> Array:
+    """(..., N) -> (..., min(N, B)), leaving out NaN."""
+    present = ~np.isnan(values)
+    with np.errstate(all="ignore"):
+        means: Array = block_sums(np.where(present, values, 0)) / block_sums(present)
+    return means[..., : values.shape[-1]]
 
 
 def _critical_value(degrees: int, n_candidates: int) -> float:

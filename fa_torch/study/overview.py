@@ -9,7 +9,7 @@ import numpy as np
 
 from fa_torch.report.elements import Plot, Series
 from fa_torch.study.curves import Curves
-from fa_torch.study.intervals import mean_and_margin
+from fa_torch.study.intervals import Bounds, mean_and_margin
 from fa_torch.study.ranking import swept_keys
 from fa_torch.study.results import Scores
 from fa_torch.study.task import Task
@@ -30,8 +30,8 @@ def learning_curves(task: Task[Any], curves: Mapping[int, Curves], order: list[i
             steps, values = curves[index][tag]
             mean, margin = mean_and_margin(values.T)
             if np.isfinite(mean).any():
-                label = task.settings[index].label
-                series.append(Series(label=label, x=steps, y=mean, low=mean - margin, high=mean + margin))
+                low, high = task.bounds(index).get(tag, Bounds()).interval(mean, margin)
+                series.append(Series(label=task.settings[index].label, x=steps, y=mean, low=low, high=high))
         totals = all((np.diff(line.y) >= 0).all() for line in series)  # A log scale would hide steady growth.
         log_y = not totals and _spans_decades([y for line in series for y in line.y], 1.7)
         name, title = "curve_" + re.sub(r"\W", "_", tag), f"Learning curve: {tag}"

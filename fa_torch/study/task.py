@@ -14,7 +14,7 @@ import torch
 from fa_torch.arrays import Array, State
 from fa_torch.config.study import C, Setting, Study
 from fa_torch.report.elements import Element
-from fa_torch.study.intervals import estimates
+from fa_torch.study.intervals import Bounds, Estimate, PairedScores, mean_and_margin
 from fa_torch.study.member import Member, member_ids
 from fa_torch.study.results import Curve, Scores, StackResult
 
@@ -124,6 +124,17 @@ class Task(ABC, Generic[C]):
     def conclude(self, results: StudyResults) -> Conclusion:
         """Save the model, and say what was found. It may be called again after an interruption."""
 
+    def bounds(self, setting: int) -> Mapping[str, Bounds]:
+        """By metric or curve, the values that it can take. No interval reaches beyond them."""
+        return {}
+
+    def paired_scores(self, finished: list[StackResult], scores: Scores) -> PairedScores:
+        """What settings are compared on. By default, their seeds."""
+        values = np.full((len(self.settings), len(self.seeds)), np.nan)
+        settings, seeds, _ = zip(*self.members, strict=True)
+        values[settings, np.array(seeds) - self.config.seed] = scores.members.get(self.study.select, np.nan)
+        return PairedScores(values, f"{len(self.seeds):,} seeds")
+
     def remedy(self, finished: list[StackResult]) -> str | None:
         """What to change when every member diverged. None if that is a result to report like any other."""
         return "Lower the step size."
@@ -162,7 +173,8 @@ class Task(ABC, Generic[C]):
     def over_seeds(self, metrics: Mapping[str, Array], diverged: Array) -> Scores:
         """Each setting's mean with its interval, over the members that did not diverge."""
         kept = {name: np.where(diverged, np.nan, values) for name, values in metrics.items()}
-        table = np.array(list(kept.values()))
-        return Scores(
-            kept, diverged, [dict(zip(kept, estimates(table[:, p]), strict=True)) for p in self.members_by_setting()]
-        )
+        table, settings = np.array(list(kept.values())), list[dict[str, Estimate]]()
+        for setting, places in enumerate(self.members_by_setting()):
+            bounds, found = self.bounds(setting), np.transpose(mean_and_margin(table[:, places])).tolist()
+            settings.append({n: bounds.get(n, Bounds()).estimate(*own) for n, own in zip(kept, found, strict=True)})
+        return Scores(kept, diverged, settings)

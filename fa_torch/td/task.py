@@ -16,6 +16,7 @@ from fa_torch.models.description import Network
 from fa_torch.models.networks import check_sizes
 from fa_torch.report.elements import number
 from fa_torch.study.curves import write_parquet
+from fa_torch.study.intervals import Bounds
 from fa_torch.study.member import Member
 from fa_torch.study.results import Scores, StackResult
 from fa_torch.study.task import Conclusion, StudyResults, Task
@@ -26,6 +27,7 @@ from fa_torch.td.environments.dynamics import CompiledEnv
 from fa_torch.td.environments.factory import GymnasiumFactory
 from fa_torch.td.holdout import ValidatedStack, split
 from fa_torch.td.linear.agents import CompiledLinearAgents, GymnasiumLinearAgents, linear_bytes
+from fa_torch.td.metric_bounds import metric_bounds
 from fa_torch.td.neural.agents import CPU, NeuralAgents, neural_bytes, value_workload
 from fa_torch.td.neural.fused import FusedNeuralAgents
 from fa_torch.td.problem import TDProblem, shape_of
@@ -173,6 +175,9 @@ class TDTask(Task[TDConfig]):
         names = [name for name in _METRICS if any(name in stack.outcome for stack in finished)]
         metrics = {name: self.collect(finished, name) for name in names}
         return self.over_seeds(metrics, self.collect(finished, "diverged") > 0)
+
+    def bounds(self, setting: int) -> dict[str, Bounds]:
+        return metric_bounds(self.problems[setting], self.settings[setting].config.greedy_steps)
 
     def remedy(self, finished: list[StackResult]) -> None:
         """Divergence is a result here: it is what Baird's counterexample is run to show."""

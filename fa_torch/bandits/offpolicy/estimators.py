@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fa_torch.arrays import Array
-from fa_torch.study.intervals import Estimate
+from fa_torch.study.intervals import Bounds, Estimate
 
 MIN_EFFECTIVE_ROWS = 10.0
 MAX_UNSUPPORTED = 0.01
@@ -44,6 +44,23 @@ def _typical_weight(weights: Array) -> float:
     return float(np.square(weights).sum() / weights.sum()) if weights.any() else 0.0
 
 
+def reward_bounds(rewards: Array) -> Bounds:
+    """Rewards are taken to keep their sign, and to stay within [0, 1] if all logged ones do."""
+    low, high = rewards.min(), rewards.max()
+    return Bounds(0 if low >= 0 else -np.inf, 1 if 0 <= low <= high <= 1 else 0 if high <= 0 else np.inf)
+
+
+def contributions(weights: Array, rewards: Array, model: Predictions) -> dict[str, Array]:
+    """For each estimator, what each row contributes. Their mean varies as the estimate does."""
+    residuals, normalised = rewards - model.logged, (weights * rewards).sum() / weights.sum()
+    return {
+        "dr": model.policy + weights * residuals,
+        "snips": normalised + weights * (rewards - normalised) / weights.mean(),
+        "ips": weights * rewards,
+        "dm": model.policy + model.influence * residuals,
+    }
+
+
 def estimate(weights: Array, rewards: Array, model: Predictions, unsupported: float = 0.0) -> dict[str, Estimate]:
     """Each estimate with a normal 95% interval, from the variance of its rows' contributions.
 
@@ -51,21 +68,12 @@ def estimate(weights: Array, rewards: Array, model: Predictions, unsupported: fl
     clicks, or none, never give a narrow interval. The unsupported share of choices may have earned anything.
     """
     count, span = len(rewards), float(np.ptp(rewards)) or max(1.0, abs(float(rewards[0])))
-    residuals = rewards - model.logged
-    normalised = (weights * rewards).sum() / weights.sum()
-    doubly = model.policy + weights * residuals
-    found = {
-        "dr": (doubly.mean(), doubly, weights),
-        "snips": (normalised, weights * (rewards - normalised) / weights.mean(), weights),
-        "ips": ((weights * rewards).mean(), weights * rewards, weights),
-        "dm": (model.policy.mean(), model.policy + model.influence * residuals, np.abs(model.influence)),
-    }
-    estimates = {}
-    for name, (value, rows, influence) in found.items():
+    estimates, bounds = {}, reward_bounds(rewards)
+    for name, rows in contributions(weights, rewards, model).items():
+        value, influence = (model.policy.mean(), np.abs(model.influence)) if name == "dm" else (rows.mean(), weights)
         variance = rows.var() / max(1, count - 1) + (span * _typical_weight(influence) / count) ** 2
         margin = _Z * np.sqrt(variance) + unsupported * (np.abs(rewards).max() if name == "ips" else span)
-        low = max(value - margin, min(value, 0.0)) if rewards.min() >= 0 else value - margin
-        estimates[name] = Estimate(float(value), float(low), float(value + margin))
+        estimates[name] = bounds.estimate(float(value), margin)
     direct, robust = estimates["dm"], estimates["dr"]
     if not robust.low <= direct.value <= robust.high:  # The model is biased, which its own variance cannot show.
         estimates["dm"] = Estimate(direct.value, min(direct.low, robust.low), max(direct.high, robust.high))

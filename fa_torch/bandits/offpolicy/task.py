@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 import xxhash
 
-from fa_torch.arrays import State
+from fa_torch.arrays import State, nest, unnest
 from fa_torch.bandits.agents.saved import SavedAgent
 from fa_torch.bandits.environments import AdsEnvironment
 from fa_torch.bandits.logs.reader import LoggedRounds, read_actions, read_logged
@@ -17,11 +17,12 @@ from fa_torch.bandits.offpolicy.policies import TargetPolicy, make_policy
 from fa_torch.config.bandit import BanditEnvConfig
 from fa_torch.config.offpolicy import ESTIMATORS, OffPolicyConfig, RewardModelConfig
 from fa_torch.config.study import Study
+from fa_torch.data.tables import write_csv
 from fa_torch.errors import UserError
 from fa_torch.jit.threads import one_core
 from fa_torch.report.elements import Bars, Element, TextTable, number
 from fa_torch.seeds import generator
-from fa_torch.study.intervals import Estimate, estimates
+from fa_torch.study.intervals import Bounds, Estimate, PairedScores, block_means, mean_and_margin
 from fa_torch.study.results import Curve, Scores, StackResult
 from fa_torch.study.task import Conclusion, Stack, StudyResults, Task
 
@@ -93,6 +94,8 @@ class PolicyEvaluation:
             model = estimators.Predictions(*self._predictions[:, :, errors.argmin()])
             estimated = estimators.estimate(weights, logged.rewards, model, unsupported)
             found = {name: np.array(estimate) for name, estimate in estimated.items()}
+            by_row = estimators.contributions(weights, logged.rewards, model)
+            found |= nest("blocks", {name: block_means(values) for name, values in by_row.items()})
         numbers = {name: np.array([value]) for name, value in (outcome | {"shortfall": shortfall}).items()}
         return numbers | found | {"shares": shares, "beyond": beyond}
 
@@ -109,6 +112,7 @@ class OffPolicyTask(Task[OffPolicyConfig]):
         self._logged = logged = read_logged(source, data, excluded=excluded)
         if len(logged.rewards) < 2:
             raise UserError(f"{logged.table.source} has one row, from which nothing can be estimated.")
+        self._reward_bounds = estimators.reward_bounds(logged.rewards)
         self._runs = {policy.path: SavedAgent.read(Path(policy.path)) for policy in policies if policy.path}
         digest = xxhash.xxh3_128("".join([logged.fingerprint, *(run.digest for run in self._runs.values())]).encode())
         for column in dict.fromkeys(excluded):
@@ -138,10 +142,22 @@ class OffPolicyTask(Task[OffPolicyConfig]):
         members = {name: np.array([found[name].value for found in settings]) for name in names}
         return Scores(members, np.zeros(len(settings), dtype=bool), settings)
 
+    def bounds(self, setting: int) -> dict[str, Bounds]:
+        return dict.fromkeys(ESTIMATORS, self._reward_bounds)
+
+    def paired_scores(self, finished: list[StackResult], scores: Scores) -> PairedScores:
+        rewards = self._logged.rewards
+        values = np.full((len(self.settings), len(block_means(rewards))), np.nan)
+        for stack in finished:
+            values[stack.members] = unnest("blocks", stack.outcome).get(self.study.select, np.nan)
+        return PairedScores(values, f"{len(rewards):,} logged rounds")
+
     def conclude(self, results: StudyResults) -> Conclusion:
         outcomes = {stack.members[0]: stack.outcome for stack in results.stacks}
         best, found = results.best, results.scores.settings[results.best]
-        [own] = estimates(self._logged.rewards[None])
+        own = self._reward_bounds.estimate(*map(float, mean_and_margin(self._logged.rewards)))
+        if blocks := unnest("blocks", outcomes[best]):  # For `report A B`.
+            write_csv(results.folder / "blocks.csv", [(None, blocks)])
         lines = [self._headline(best, outcomes[best], found)]
         lines += [
             self._headline(setting, outcomes[setting], other)
