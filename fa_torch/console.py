@@ -64,13 +64,14 @@ def _narrowed(rows: list[list[str]], room: int) -> list[list[str]]:
     if "95% interval" not in (header := rows[0]):
         return rows
     metric = header.index("95% interval") - 1
-    if width([row[: metric + 2] for row in rows]) > room:
+    kept = 3 if "difference" in header else 2  # Columns from the metric on.
+    if width([row[: metric + kept] for row in rows]) > room:
         labels = [
             " ".join(f"{k}={v}" for k, v in zip(header[1:metric], row[1:], strict=False) if v) for row in rows[1:]
         ]
         rows = [[row[0], label, *row[metric:]] for row, label in zip(rows, ["setting", *labels], strict=True)]
         metric = 2
-    while len(rows[0]) > metric + 2 and width(rows) > room:
+    while len(rows[0]) > metric + kept and width(rows) > room:
         rows = [row[:-1] for row in rows]
     return rows
 

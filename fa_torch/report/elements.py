@@ -1,5 +1,7 @@
 """What a task hands to the report: plain plots and tables, which report.json stores."""
 
+from collections.abc import Iterable
+from math import isfinite
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
@@ -30,7 +32,7 @@ class Series(_Plain):
     y: Numbers
     low: Numbers | None = None
     high: Numbers | None = None
-    style: Literal["line", "dashed", "points", "marked", "guide", "data", "faint"] = "line"
+    style: Literal["line", "dashed", "points", "marked", "guide", "data", "faint", "star"] = "line"
 
 
 class Surface(_Plain):
@@ -55,6 +57,7 @@ class Plot(_Element):
     y_label: str
     series: list[Series] = []
     surface: Surface | None = None
+    x_ticks: list[str] = []  # Labels for 0, 1, ..., where x is a choice and not a number.
     log_x: bool = False
     log_y: bool = False
     y_limits: tuple[float, float] | None = None
@@ -93,8 +96,14 @@ def read_page(folder: Path) -> Page:
         return Page.model_validate(read_json(path))
 
 
-def number(value: float) -> str:
-    """Four significant digits, as a person would write them."""
+def spans_decades(values: Iterable[float], decades: float) -> bool:
+    """Whether the values suit a logarithmic axis."""
+    finite = [value for value in values if isfinite(value)]
+    return bool(finite) and bool(min(finite) > 0 and max(finite) / min(finite) >= 10**decades)
+
+
+def number(value: float, digits: int = 4) -> str:
+    """A few significant digits, as a person would write them."""
     if value != value:
         return "–"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1000 <= float(f"{abs(value):.{digits}g}") < 1e12 else f"{value:.{digits}g}"

@@ -30,6 +30,7 @@ _LINE_STYLES: dict[str, dict[str, Any]] = {
     "marked": {"marker": "o", "markersize": 3},
     "points": {"linestyle": "", "marker": "o", "markeredgewidth": 0},
     "data": {"linestyle": "", "marker": "o", "markersize": 3.5, "color": "0.15"},
+    "star": {"linestyle": "", "marker": "*", "markersize": 12, "color": "gold", "markeredgecolor": "0.15"},
     "faint": {"color": "0.75", "linewidth": 0.7, "zorder": 1},
     "guide": {"linestyle": ":", "color": "0.4"},
 }
@@ -79,6 +80,9 @@ def _plot(axes: Axes, plot: Plot) -> None:
             set_scale("log")
             axis.set_major_formatter("{x:g}")
             axis.set_minor_locator(mpl.ticker.NullLocator())
+    if plot.x_ticks:
+        slanted: dict[str, Any] = {"rotation": 25, "ha": "right"} if sum(map(len, plot.x_ticks)) > 50 else {}
+        axes.set_xticks(range(len(plot.x_ticks)), [_brief(label, 36) for label in plot.x_ticks], **slanted)
     if plot.y_limits:
         axes.set_ylim(*plot.y_limits)
     labelled = [(line, label) for line, label in lines if label not in ("", "default")]

@@ -8,6 +8,7 @@ from fa_torch.report.elements import Element, Page, Plot, TextTable, number, rea
 from fa_torch.report.html import write_page
 from fa_torch.study.folder import Run, read_record
 from fa_torch.study.outputs import COMPARISON_TITLE, check_comparison_path
+from fa_torch.study.paired_runs import compare_in_pairs
 
 
 def _best_curves(runs: Sequence[Run], pages: Sequence[Page]) -> list[Element]:
@@ -32,6 +33,8 @@ def compare(runs: Sequence[Run], path: Path) -> Page:
         return "–" if value is None else number(value) + interval
 
     rows = [["best setting", *(text.inline(run.summary["best"]["setting"]) for run in runs)]]
+    paired = compare_in_pairs(runs)
+    rows += [paired.row] if paired.row else []
     for name in dict.fromkeys(name for metrics in found for name in metrics if not name.endswith(("_low", "_high"))):
         rows.append([name, *(cell(metrics, name) for metrics in found)])
     records, configs = zip(*(read_record(run.path) for run in runs), strict=True)
@@ -40,7 +43,8 @@ def compare(runs: Sequence[Run], path: Path) -> Page:
         if len(set(cells := [text.inline(config[key]) if key in config else "–" for config in configs])) > 1:
             differences.append([key, *cells])
     headline = [f"{name}: {page.headline[0]}" for name, page in zip(names, pages, strict=True)]
-    if len({record["data"] for record in records}) > 1:
+    headline += paired.sentences
+    if len({record["data"] for record in records}) > 1 and (not paired.row or "–" in paired.row):
         headline.append("These runs read different data, so their scores may not be comparable.")
     differing = TextTable(
         name="differences", title="Where the configs differ", header=["key", *names], rows=differences

@@ -44,10 +44,12 @@ def merge(
     if len(order) > 1 and not scores.diverged.all() and (select not in best or np.isnan(best[select].value)):
         raise NoResult(f"select: {select} is undefined for every setting on these rows. Select by another metric.")
     conclusion = task.conclude(StudyResults(order[0], scores, finished, folder, scheduler.train_extra))
-    ranking.write_tables(task, scores, order, conclusion.metrics, folder)
+    comparison = ranking.compare_with_winner(task, scores, order, task.paired_scores(finished, scores))
+    conclusion.headline += comparison.headline
+    ranking.write_tables(task, scores, order, comparison, conclusion.metrics, folder)
 
     curves = regroup.by_setting(task, finished)
-    table = ranking.ranked_table(task, scores, order, conclusion.shown)
+    table = ranking.ranked_table(task, scores, order, comparison, conclusion.shown)
     logged = [name for name in table.header if name in task.config.metrics()]
     curve_writer.finish(curves, [{name: own[name].value for name in logged if name in own} for own in scores.settings])
     if count := int(scores.diverged.sum()):
@@ -78,6 +80,7 @@ def merge(
         "task": task.config.task,
         "select": select,
         "best": {"setting": task.settings[order[0]].swept, "index": order[0], "metrics": metrics},
+        "tied": comparison.tied,
         "settings": len(task.settings),
         "members": len(task.members),
         "diverged": count,

@@ -133,7 +133,7 @@ class Task(ABC, Generic[C]):
         values = np.full((len(self.settings), len(self.seeds)), np.nan)
         settings, seeds, _ = zip(*self.members, strict=True)
         values[settings, np.array(seeds) - self.config.seed] = scores.members.get(self.study.select, np.nan)
-        return PairedScores(values, f"{len(self.seeds):,} seeds")
+        return PairedScores(values, f"{len(self.seeds):,} seeds" if len(self.seeds) > 1 else "one seed")
 
     def remedy(self, finished: list[StackResult]) -> str | None:
         """What to change when every member diverged. None if that is a result to report like any other."""
