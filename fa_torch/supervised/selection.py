@@ -1,6 +1,6 @@
 """From members' results to the scores by which settings are compared, and to a decision threshold."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.config.supervised import RANKING_METRICS
-from fa_torch.study.intervals import Estimate, mean_and_margin, mean_of
+from fa_torch.study.intervals import Bounds, Estimate, block_means, mean_and_margin, mean_of
 from fa_torch.supervised.methods.base import TrainedMember
 from fa_torch.supervised.metrics import best_threshold, metric_sums, metrics_from
 
@@ -59,9 +59,8 @@ def _sums_at_chosen_threshold(members: Sequence[TrainedMember]) -> list[Array]:
     ]
 
 
-def _bounded(name: str, value: float, margin: float) -> Estimate:
-    low, high = value - margin if name == "r2" else max(value - margin, 0.0), value + margin
-    return Estimate(value, low, high if name in ("mse", "rmse", "log_loss") else min(high, 1.0))
+def metric_bounds(name: str) -> Bounds:
+    return Bounds(high=1) if name == "r2" else Bounds(0) if name in ("mse", "rmse", "log_loss") else Bounds(0, 1)
 
 
 def _estimates(members: dict[str, Array], pooled: dict[str, Array], mse_margin: float) -> dict[str, Estimate]:
@@ -75,10 +74,11 @@ def _estimates(members: dict[str, Array], pooled: dict[str, Array], mse_margin: 
         means = mean_of(np.array(list(pooled.values())))
         values = np.where([name in RANKING_METRICS for name in members], values, means)
     found = {
-        name: _bounded(name, *pair) for name, *pair in zip(members, values.tolist(), margins.tolist(), strict=True)
+        name: metric_bounds(name).estimate(*pair)
+        for name, *pair in zip(members, values.tolist(), margins.tolist(), strict=True)
     }
     if mse_margin == mse_margin:
-        found["mse"] = _bounded("mse", found["mse"].value, mse_margin)
+        found["mse"] = metric_bounds("mse").estimate(found["mse"].value, mse_margin)
     if "mse" in found:
         found["rmse"] = Estimate(*np.sqrt(found["mse"]).tolist())
     return found
@@ -103,3 +103,22 @@ def score_setting(members: Sequence[TrainedMember]) -> tuple[dict[str, Estimate]
             elif f"{kind}_{name}" in known:
                 estimates[f"{kind}_{name}"], values[f"{kind}_{name}"] = estimate, each[name].ravel()
     return estimates, values
+
+
+def fold_scores(
+    select: str, members: Sequence[TrainedMember], values: Mapping[str, Array], found: Mapping[str, Estimate]
+) -> Array:
+    """One setting's selecting metric in each fold, averaged over seeds. values: by metric, of each member.
+
+    A fold may have a single row, so RMSE and R² are taken as linear in the mse about its pooled value.
+    """
+    kind, _, name = select.partition("_")
+    metric = f"{kind}_mse" if name in ("rmse", "r2") else select
+    if members[0].spec.fold >= 0:
+        scores = block_means(mean_of(values[metric].reshape(len(by_seed(members)), -1).T))
+    else:
+        scores = members[0].result.block_errors if kind == "valid" else np.empty(0)
+    if metric == select:
+        return scores
+    value, mse = found[select].value, max(found[metric].value, 1e-300)
+    return value + (scores - mse) * (value / 2 if name == "rmse" else value - 1) / mse

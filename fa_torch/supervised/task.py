@@ -14,6 +14,7 @@ from fa_torch.data.copies import connect, find_copies
 from fa_torch.data.splits import NON_TEST
 from fa_torch.devices import require_memory
 from fa_torch.errors import UserError
+from fa_torch.study.intervals import Bounds, PairedScores, block_means
 from fa_torch.study.member import Member
 from fa_torch.study.results import Scores, StackResult
 from fa_torch.study.task import Conclusion, Stack, StudyResults, Task
@@ -24,7 +25,7 @@ from fa_torch.supervised.prepared import FitSpec, PreparedData, one_per_setting,
 from fa_torch.supervised.report.conclusion import conclude
 from fa_torch.supervised.report.notes import describe_data
 from fa_torch.supervised.saved_module import sources_fingerprint
-from fa_torch.supervised.selection import score_setting
+from fa_torch.supervised.selection import fold_scores, metric_bounds, score_setting
 from fa_torch.supervised.units import check_units
 
 if TYPE_CHECKING:
@@ -156,6 +157,25 @@ class SupervisedTask(Task[SupervisedConfig]):
             if not np.isnan(found := self.collect(finished, name)).all():
                 members[column] = found
         return Scores(members, np.array([member.result.diverged for own in trained for member in own]), list(settings))
+
+    def bounds(self, setting: int) -> dict[str, Bounds]:
+        config = self.settings[setting].config
+        losses = () if config.fit.loss.factory else ("loss/train", "loss/valid")  # A user's loss may be negative.
+        metrics = {name: metric_bounds(name.partition("_")[2]) for name in config.metrics()}
+        return metrics | dict.fromkeys(losses, Bounds(0))
+
+    def paired_scores(self, finished: list[StackResult], scores: Scores) -> PairedScores:
+        if not self.config.validation.folds:
+            return super().paired_scores(finished, scores)
+        trained, n_folds = self._trained(finished), self.specs[0].splits.n_folds
+        values = np.full((len(self.settings), len(block_means(np.zeros(n_folds)))), np.nan)
+        for setting, places in enumerate(self.members_by_setting()):
+            if np.isnan(scores.stopped_at[setting]):
+                members = {name: column[places] for name, column in scores.members.items()}
+                own = fold_scores(self.study.select, trained[setting], members, scores.settings[setting])
+                values[setting, : len(own)] = own[: values.shape[1]]
+        unit = "rows" if self.specs[0].splits.longest == 1 else "folds"
+        return PairedScores(values, f"{n_folds:,} {unit}", cross_validated=True)
 
     def remedy(self, finished: list[StackResult]) -> str:
         method = self._methods.get(False) or self._methods[True]

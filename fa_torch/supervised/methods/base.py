@@ -31,6 +31,7 @@ class FitResult(NamedTuple):
     rank: float = np.nan  # Exact: of the centred features.
     left_out: Array = _ABSENT  # Closed-form leave-one-out: (K, N) residuals.
     valid_margin: float = np.nan  # Closed-form leave-one-out: half the width of the mse's interval.
+    block_errors: Array = _ABSENT  # Closed-form leave-one-out: the mse of each block of rows, as in `block_means`.
     epochs: float = np.nan
     width: int = 0  # Gradient descent: of the stack's inputs, with padding.
     path: Array = _ABSENT  # Gradient descent on a line: (points, 2) slopes and intercepts.

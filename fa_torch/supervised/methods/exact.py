@@ -18,7 +18,7 @@ from fa_torch.solvers.chunks import Chunks, is_small, product
 from fa_torch.solvers.fits import FAILURES, Fits, fit_classes, fit_regression
 from fa_torch.solvers.logistic import STALLED
 from fa_torch.solvers.qr_reduction import squared_errors
-from fa_torch.study.intervals import margin_of
+from fa_torch.study.intervals import block_sums, margin_of
 from fa_torch.study.results import Curve
 from fa_torch.supervised.fitted import FittedModel, fitted_model
 from fa_torch.supervised.methods.base import STORED_AS, FitResult, Method, sums_on_rows
@@ -176,11 +176,16 @@ class ExactStack:
         def summarise(residual: Tensor, trained: Tensor) -> tuple[Tensor, ...]:
             first = residual[:, :, : None if keep else 0].clone()
             errors = residual.square_().sum(dim=2)
-            return first, errors, torch.linalg.vector_norm(residual.sum(dim=1), dim=1).square(), trained
+            by_row = residual.sum(dim=1)
+            blocks = torch.from_numpy(block_sums(by_row.cpu().numpy()))
+            return first, blocks, errors, torch.linalg.vector_norm(by_row, dim=1).square(), trained
 
         for spectrum, some in fits.spectra:
             penalty = torch.from_numpy(l2[some]).to(self.device)
-            residuals, *sums = zip(*spectrum.left_out(penalty, design.chunks(rows), summarise), strict=True)
+            chunks = design.chunks(rows)
+            residuals, blocks, *sums = zip(*spectrum.left_out(penalty, chunks, summarise), strict=True)
+            # Each chunk counted its blocks from its own first row.
+            by_block = np.sum([np.roll(own, at.start, 1) for own, at in zip(blocks, chunks.pieces, strict=True)], 0)
             errors, squares, trained = (torch.stack(parts).sum(dim=0) for parts in sums)
             variance = (squares - errors.sum(dim=1).square() / n).clamp(min=0) / (n - 1) / errors.shape[1] ** 2
             self._record(
@@ -188,6 +193,7 @@ class ExactStack:
                 valid_sums=self._sums(errors, rows),
                 train_sums=self._sums(trained.clamp(min=0) / (n - 1), rows),
                 valid_margin=margin_of(variance.cpu().numpy(), np.array(n)),
+                block_errors=by_block[:, :n] / block_sums(np.ones(n))[:n] / errors.shape[1],
             )
             if keep:
                 self._record(indices[some], left_out=torch.cat(residuals, dim=2).cpu().numpy())
