@@ -169,13 +169,14 @@ def _optimizer_step(optimizer: KernelOptimizer, m: int, lr: float, w: Array, g: 
     """Add the penalties' gradient, clip, and take torch.optim's AdamW step, or its SGD step with momentum."""
     optimizer.steps[m] += 1
     real, hyper, step = w.dtype.type, optimizer.hyperparameters[m], optimizer.steps[m]
-    zero, first, second = real(0), optimizer.first_moment[m], optimizer.second_moment[m]
+    zero, penalised, first, second = real(0), optimizer.penalised, optimizer.first_moment[m], optimizer.second_moment[m]
     if hyper.l1 != 0 or hyper.l2 != 0 or hyper.weight_decay != 0:
         l1, l2, decay = real(hyper.l1), real(2 * hyper.l2), real(lr * hyper.weight_decay)
         for i in range(len(w)):
-            weight = w[i] if optimizer.penalised[i] else zero  # A module's buffer may hold a mask of -inf.
+            value = w[i]
+            weight = value if penalised[i] > zero else zero  # A module's buffer may hold a mask of -inf.
             g[i] += l2 * weight + (l1 if weight > zero else -l1 if weight < zero else zero)
-            w[i] -= decay * weight
+            w[i] = value - decay * weight
     if hyper.clip_norm > 0:
         factor = real(min(1.0, hyper.clip_norm / (np.sqrt(dot(g, g, len(g))) + 1e-6)))
         for i in range(len(g)):
