@@ -100,7 +100,7 @@ def copies_among(columns: list[Array]) -> Array | None:
     """For each row, the first row of which it is a copy, or else itself. None if there are no copies.
 
     Distinct rows are ranked by their chance of a repeat, and the least likely count for as long as they repeat
-    far more often than that, as in Benjamini and Hochberg's procedure.
+    far more often than that, as in Benjamini and Hochberg's procedure. So does an unlikely row that comes many times.
     """
     if (first := _first_equal(columns)) is None:
         return None
@@ -110,16 +110,17 @@ def copies_among(columns: list[Array]) -> Array | None:
     distinct = np.flatnonzero(sizes)
     if len(distinct) < _FEWEST_DISTINCT:
         return None
-    chance = -np.expm1(-len(first) * _probabilities([values[distinct] for values in columns]))
+    rate = len(first) * _probabilities([values[distinct] for values in columns])  # Of repeats, by chance.
+    chance = -np.expm1(-rate)
     order = np.argsort(chance, kind="stable")
     ends = np.searchsorted(chance[order], chance[order], "right") - 1  # Rows of equal chance are judged together.
     expected, seen = np.cumsum(chance[order])[ends], np.cumsum(sizes[distinct[order]] > 1)[ends]
     unexplained = (seen > 0) & (expected <= _BY_CHANCE * seen) & (gammainc(seen.clip(1), expected) < _SIGNIFICANCE)
-    if not unexplained.any():
-        return None
     copied = np.zeros(len(first), dtype=bool)
-    copied[distinct[order[: np.flatnonzero(unexplained)[-1] + 1]]] = True
-    return np.where(copied[first], first, rows)
+    many = (sizes[distinct] > 2) & (chance < _BY_CHANCE)
+    copied[distinct[many]] = gammainc(sizes[distinct[many]] - 1, rate[many]) * len(distinct) < _SIGNIFICANCE
+    copied[distinct[order[: np.flatnonzero(unexplained).max(initial=-1) + 1]]] = True
+    return np.where(copied[first], first, rows) if copied.any() else None
 
 
 def count_copies(copies: Array) -> int:

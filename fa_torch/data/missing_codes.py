@@ -9,7 +9,7 @@ from fa_torch.arrays import Array
 
 _SAMPLE = 20_000
 _MOST_CODES = 4  # At one end of one column.
-_REPEATED_DIGITS = re.compile(r"9{2,}[0-9]?(\.9+)?|9{2,}0+|8{2,}|7{2,}")  # 99, 9998, 999.9, 999000, 888.
+_CUSTOMARY = re.compile(r"9{2,}[0-9]?(\.9+)?|9{2,}0+|8{2,}|7{2,}|255")  # 99, 9998, 999.9, 999000, 888.
 
 
 def _text(value: float) -> str:
@@ -22,11 +22,14 @@ def _is_code(value: float, rest: Array) -> bool:
     if value == 0 or len(distinct) < 2:
         return False
     gap, extent = max(rest[0] - value, value - rest[-1]), rest[-1] - rest[0]
-    customary = _REPEATED_DIGITS.fullmatch(_text(abs(value))) is not None
+    customary = _CUSTOMARY.fullmatch(_text(abs(value))) is not None
     if value < 0 <= rest[0] and value % 1 == 0 and len(distinct) >= 10:  # The only value below zero.
         return bool(customary or gap > max(5 * np.median(np.diff(distinct)), 0.05 * rest.std()))
+    if value > 0 and (distinct % 10 >= 9).all():  # Prices such as 19, 49 and 999.
+        return False
     if customary or (value <= -9 and value % 1 == 0):
-        return bool(gap > 3 * extent or (gap > extent and extent < 8 * rest.std() and len(distinct) >= 10))
+        short_tailed = extent < 8 * rest.std() and len(distinct) >= 10
+        return bool(gap > 3 * extent or (short_tailed and gap > min(extent, 3 * rest.std())))
     return bool(len(distinct) >= 20 and gap > 10 * max(extent, abs(rest[0]), abs(rest[-1])))
 
 

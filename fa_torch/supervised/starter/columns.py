@@ -12,7 +12,7 @@ from fa_torch.errors import UserError
 
 _ID_WORDS = {"id", "uuid", "guid", "key", "index", "idx", "identifier", "ref", "serial", "unnamed"}
 _PEOPLE = {"patient", "subject", "participant", "customer", "client", "user", "person", "student", "account"}
-_CODE_WORDS = {"code", "zip", "zipcode", "postcode", "postal", "postalcode", "sku"}
+_CODE_WORDS = {"code", "zip", "zipcode", "postcode", "postal", "postalcode", "pincode", "plz", "fips", "sku"}
 
 
 def words(name: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,13 @@ def _sizes(data: Dataset) -> tuple[int, float] | None:
     """The folds and the test's share that the groups and times allow, if any."""
     units = len(data) if data.groups is None else len(np.unique(data.groups))
     strata, most = strata_of(data, None, None), min(5 if len(data) < 200_000 else 3, units)
-    for fraction in (0.2, 0) if units >= 10 and len(data) >= 100 else (0,):
+    share = 0.2
+    if data.groups is not None and data.times is not None:
+        # Only the later rows of some groups are scored. Where groups last throughout, that is the share squared.
+        with suppress(UserError):
+            if len(Splits.make(strata, None, share, 0).test) < 0.08 * len(data):
+                share, most = 0.3, min(most, 3)
+    for fraction in (share, 0) if units >= 10 and len(data) >= 100 else (0,):
         for folds in range(most, 1, -1):
             try:
                 Splits.make(strata, folds, fraction, 0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fa_torch.arrays import Array
 from fa_torch.supervised.starter.anova import anova, one_row_each, standard_scores
-from fa_torch.supervised.starter.columns import Column, named_as_code, named_as_id, named_as_person
+from fa_torch.supervised.starter.columns import Column, named_as_code, named_as_id, named_as_person, words
 from fa_torch.supervised.starter.leakage import determines
 
 _FEWEST = 8  # Values of a column, unless it is named for people.
@@ -16,6 +16,7 @@ _MANY = 20  # Fewer values that move the target, such as the varieties in a tria
 _FEW_ROWS = 10  # A value with more rows is a code that a model can learn, unless the rows are near repeats.
 _MOST_MEASUREMENTS = 30
 _SIGNIFICANT = 3.0
+_PLACES = {"city", "town", "suburb", "neighborhood", "neighbourhood", "district", "county", "municipality"}
 
 
 class Entity(NamedTuple):
@@ -26,6 +27,11 @@ class Entity(NamedTuple):
 
 def _is_label(column: Column) -> bool:
     return column.kind == "category" or named_as_id(column.name) or named_as_code(column.name)
+
+
+def _is_named_code(column: Column) -> bool:
+    """A place counts only if it is in words: numbers under `city` may be miles per gallon."""
+    return named_as_code(column.name) or (column.kind == "category" and bool(_PLACES & set(words(column.name)[-1:])))
 
 
 def _names_people(column: Column) -> bool:
@@ -54,7 +60,9 @@ def _as_entity(column: Column, target: Array, measured: Array, distinct_rows: Ar
 
     if not is_label and repeated < 0.5 and marked.sum() < max(3, 0.8 * len(marked)):
         return None
-    is_code_name = named_as_code(column.name)
+    if not (is_label or column.is_whole) and min(shared, repeated) < 0.5:  # Fractions are seldom IDs.
+        return None
+    is_code_name = _is_named_code(column)
     fewest_marked = 2 if few_rows else 5
     if remeasured.sum() >= max(3, len(marked) / 2) or (
         marked.sum() >= max(fewest_marked, len(marked) / 2) and not is_code_name
@@ -86,9 +94,12 @@ def find_entities(columns: Sequence[Column], targets: Sequence[Column], distinct
     numbers = [column for column in numbers if column.n_distinct > 2][:_MOST_MEASUREMENTS]
     target, found = standard_scores(targets), []
     measured = standard_scores(numbers) if numbers else np.zeros((len(target), 1))
+    codes = [column for column in columns if _is_named_code(column) and column.typical_size >= 2]
     for column in columns:
+        if not _is_label(column) and any(is_nested(code, column) for code in codes):
+            continue  # It describes the code, as its population does a postcode.
         fewest = 3 if _names_people(column) else _FEWEST
-        repeats = column.is_whole and fewest <= column.n_distinct < len(column.filled)
+        repeats = column.kind != "date" and fewest <= column.n_distinct < len(column.filled)
         if repeats and column.sizes.max() < len(target) / 2:
             others = [at for at, other in enumerate(numbers) if other is not column]
             own = measured[:, others] if others else np.zeros((len(target), 1))
@@ -107,12 +118,14 @@ def find_entities(columns: Sequence[Column], targets: Sequence[Column], distinct
 
 
 def is_code(column: Column, target: Array, units: Array) -> bool:
-    """Whether whole numbers are labels that many rows share. units: equal for rows that are not independent."""
-    if column.kind != "number" or not column.is_whole or column.n_distinct < 3 or column.typical_size < 2:
+    """Whether numbers are labels that many rows share. units: equal for rows that are not independent."""
+    if column.kind != "number" or column.n_distinct < 3 or column.typical_size < 2:
         return False
     if named_as_code(column.name) or named_as_id(column.name):
         return True
-    if not 4 <= column.n_distinct <= len(column.filled) / 3 or column.filled.max() <= 5:  # A scale of grades.
+    if not column.is_whole or not 4 <= column.n_distinct <= len(column.filled) / 3:
+        return False
+    if column.filled.max() <= 5:  # A scale of grades.
         return False
     if column.filled.min() < 0 or column.sizes[0] > len(column.filled) / 2:
         return False  # An amount that is mostly nothing is no code.

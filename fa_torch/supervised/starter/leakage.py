@@ -57,8 +57,8 @@ def _separates(column: Column, labels: Array, units: Array) -> str | None:
     codes, present = column.codes, column.codes >= 0
     n_classes = len(np.unique(labels))
 
-    def beyond_chance(sides: Array, free: int, rows: Array | slice = slice(None)) -> bool:
-        return _surprisal(sides[rows][one_row_each(units[rows], sides[rows])], free) > _SURPRISAL
+    def beyond_chance(sides: Array, free: int, rows: Array | slice = slice(None), tries: int = 1) -> bool:
+        return bool(_surprisal(sides[rows][one_row_each(units[rows], sides[rows])], free) > _SURPRISAL + np.log(tries))
 
     def divides_classes(flags: Array) -> bool:
         return determines(labels, flags) and beyond_chance(flags.astype(np.int64), 1)
@@ -84,28 +84,27 @@ def _separates(column: Column, labels: Array, units: Array) -> str | None:
     if column.kind == "category" or present.mean() < 0.5 or not determines(codes[present], labels[present]):
         return None
     changes = np.count_nonzero(np.diff(labels[present][np.argsort(codes[present])]))
-    return _BY_RANGE if changes == n_classes - 1 and beyond_chance(labels, n_classes, present) else None
-
-
-def _has_gap(column: Column, labels: Array) -> bool:
-    """Whether classes that lie in ranges of a column are further apart than neighbours within a class are."""
-    order = np.argsort(column.values)[: len(column.filled)]
-    steps, crosses = np.diff(column.values[order]), np.diff(labels[order]) != 0
-    return bool(steps[crosses].min() > 8 * steps[~crosses].sum() / max(1, np.count_nonzero(steps[~crosses])))
+    # One class may lie on both sides, as abnormal readings do. The range between could then start at any row.
+    tries = len(labels) if changes == n_classes else 1
+    return (
+        _BY_RANGE
+        if changes in (n_classes - 1, n_classes) and beyond_chance(labels, n_classes, present, tries)
+        else None
+    )
 
 
 def find_leaks(columns: Sequence[Column], target: Column, units: Array) -> tuple[dict[str, str], list[str]]:
     """The columns that give the class away, each with how, and those that separate the classes but seem honest.
 
     Ranges of a measurement may be honest: where all of several inputs separate the classes, and in a small table
-    where another input nearly does, or the classes meet without a gap. units: equal for dependent rows.
+    where several do and another nearly does. units: equal for dependent rows.
     """
     found = {column.name: how for column in columns if (how := _separates(column, target.codes, units))}
     by_range = [column for column in columns if found.get(column.name) == _BY_RANGE]
     honest = by_range if len(by_range) == len(columns) > 1 else []
-    if by_range and not honest and len(target.values) < _SMALL_TABLE:
+    if len(by_range) > 1 and not honest and len(target.values) < _SMALL_TABLE:
         others = [column for column in columns if column.kind == "number" and column.name not in found]
         easy = bool(others) and anova(target.codes, standard_scores(others)).shared.max() > 0.5
-        honest = [column for column in by_range if easy or not _has_gap(column, target.codes)]
+        honest = by_range if easy else []
     names = [column.name for column in honest]
     return {name: how for name, how in found.items() if name not in names}, names

@@ -17,6 +17,8 @@ from fa_torch.supervised.starter.leakage import correlation, find_leaks, restate
 
 _LABEL_WORDS = {"class", "label", "type", "species", "category", "digit", "cluster", "variety", "kind", "group"}
 _BIRTH_WORDS = {"birth", "dob", "born", "birthday", "birthdate"}
+_TIME_WORDS = {"timestamp", "time", "date", "datetime", "ts", "epoch", "unix", "created", "at"}
+_FEWEST_TIMES = 6
 _QUANTITIES = {"x", "t", "time", "year", "month", "week", "day", "hour", "minute", "second", "step", "age", "dose"}
 
 
@@ -63,15 +65,29 @@ def _ids_of_copies(columns: list[Column], targets: list[Column]) -> list[Column]
     return ids if ids and others and copies_among([*(y.values for y in targets), *others]) is not None else []
 
 
+def _holds_times(column: Column) -> bool:
+    """Dates other than birthdays, Unix times, or the years by which the rows are listed."""
+    own = set(words(column.name))
+    if column.kind == "category" or column.n_distinct < _FEWEST_TIMES or own & _BIRTH_WORDS:
+        return False
+    if column.kind == "date":
+        return True
+    low, high = column.filled.min(), column.filled.max()
+    if own == {"year"}:
+        steps = np.diff(column.codes)
+        return bool(low >= 1800 and high <= 2100 and max(np.isin(steps, (0, way)).mean() for way in (1, -1)) > 0.8)
+    return bool(own & _TIME_WORDS) and any(low > 5e8 * unit and high < 4e9 * unit for unit in (1, 1e3, 1e6, 1e9))
+
+
 def _time_column(columns: list[Column], group: Column | None) -> Column | None:
-    """The fullest date, preferring one that changes within a group, as a visit's does and a birthday does not."""
+    """The fullest time, preferring one that changes within a group, as a visit's does and an enrolment's does not."""
 
-    def preference(date: Column) -> tuple[bool, bool, float]:
-        changes = group is None or not is_nested(group, date)
-        return not _BIRTH_WORDS & set(words(date.name)), changes, round(len(date.filled) / len(date.values), 1)
+    def preference(time: Column) -> tuple[bool, float, bool]:
+        changes = group is None or not is_nested(group, time)
+        return changes, round(len(time.filled) / len(time.values), 1), time.kind == "date"
 
-    dates = [column for column in columns if column.kind == "date" and column.n_distinct >= 12]
-    return max((date for date in dates if len(date.filled) >= len(date.values) / 2), key=preference, default=None)
+    times = [column for column in columns if len(column.filled) >= len(column.values) / 2 and _holds_times(column)]
+    return max(times, key=preference, default=None)
 
 
 def _units(group: Column | None, columns: list[Column]) -> Array:
@@ -84,7 +100,7 @@ def _units(group: Column | None, columns: list[Column]) -> Array:
 
 def _choose_group(roles: ColumnRoles, table: Table, columns: list[Column], targets: list[Column]) -> Column | None:
     """A column that is dropped may still be the group. One declared as a category is meant as an input."""
-    candidates = [column for column in columns if column.name not in table.options.types]
+    candidates = [column for column in columns if column.name not in table.options.types and not _holds_times(column)]
     informative = [column for column in columns if column.name not in roles.dropped]
     entities = find_entities(candidates, targets, one_row_each(_units(None, [*targets, *informative])))
     if not entities or not {column.name for column in informative} - {entities[0].column.name}:
@@ -172,6 +188,6 @@ def assign_roles(table: Table, targets: list[Column], columns: list[Column], tas
         units = time.codes if group is None else units
     target = standard_scores(targets)
     for column in columns:
-        if column is not group and column.name not in {*roles.dropped, *table.options.types}:
+        if column is not group and column.name not in {*roles.dropped, *table.options.types, roles.time}:
             roles.codes += [column.name] if column.must_declare or is_code(column, target, units) else []
     return roles

@@ -103,3 +103,52 @@ def test_dates_with_gaps_and_a_unit_give_both_time_and_group(init, rng):
     frame["seen"] = (start + pd.to_timedelta(rng.integers(300, size=600), "D")).where(rng.random(600) > 0.1)
     validation = init(frame.assign(who=unit))["validation"]
     assert (validation["group"], validation["time"]) == ("who", "seen")
+
+
+@pytest.mark.parametrize("classes", [True, False])
+def test_a_unit_with_fractional_ids_is_found(init, rng, classes):
+    unit, frame = visits(rng, 90, 5, classes=classes)
+    assert init(frame.assign(tag=unit / 10 + 7))["validation"]["group"] == "tag"
+
+
+def test_a_dose_measured_three_times_is_no_unit(init, rng):
+    dose = np.repeat(np.linspace(0, 10, 40), 3)
+    frame = pd.DataFrame({"dose": dose, "x": rng.normal(size=120), "y": np.sin(dose) + rng.normal(0, 0.05, 120)})
+    assert init(frame)["validation"]["group"] is None
+
+
+def test_a_place_and_the_numbers_that_describe_it_are_inputs(init, rng):
+    place = rng.integers(200, size=1200)
+    frame = pd.DataFrame(rng.uniform(size=(200, 3))[place], columns=["income", "rain", "height"])
+    frame = frame.assign(town=SPELLINGS["text"](place), y=rng.normal(size=200)[place] + rng.normal(0, 0.3, 1200))
+    config = init(frame)
+    assert config["validation"]["group"] is None and config["data"]["drop"] == []
+
+
+def test_fractional_codes_are_categories(init, rng):
+    frame = pd.DataFrame({"icd_code": rng.choice([250.1, 401.9, 428.22, 486], 200), "y": rng.normal(size=200)})
+    assert init(frame)["data"]["types"] == {"icd_code": "category"}
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_time"),
+    [
+        ("timestamp", 1_600_000_000 + 3600 * np.arange(240), True),
+        ("created_at", 1_600_000_000_000 + 977 * np.arange(240), True),
+        ("bytes", 1_600_000_000 + 3600 * np.arange(240), False),
+        ("time", np.arange(240) / 10, False),
+        ("year", np.tile(np.arange(2000, 2020), 12), True),
+        ("year", 2000 + np.arange(240) * 7 % 20, False),
+        ("snapshot", pd.date_range("2024-01-01", periods=8, freq="MS").repeat(30), True),
+        ("date_of_birth", pd.date_range("1950-01-01", periods=240, freq="MS"), False),
+    ],
+)
+def test_times_are_told_from_other_columns(init, rng, name, values, is_time):
+    frame = pd.DataFrame({name: values, "x": rng.normal(size=240), "y": rng.normal(size=240)})
+    assert init(frame)["validation"]["time"] == (name if is_time else None)
+
+
+def test_a_full_panel_gets_a_larger_test_and_fewer_folds(init, rng):
+    frame = pd.DataFrame({"week": pd.date_range("2024-01-01", periods=30, freq="W").repeat(30)})
+    frame = frame.assign(customer=np.tile(range(30), 30), x=rng.normal(size=900), y=rng.normal(size=900))
+    assert init(frame)["validation"] == {"group": "customer", "time": "week", "test_fraction": 0.3, "folds": 3}

@@ -77,3 +77,21 @@ def test_real_tables_keep_their_inputs(reference, name, target, expected):
     config = text.parse(api.starter_config(reference / name, [target]))
     assert {key: value for key, value in config["data"].items() if key in ("drop", "missing", "types")} == expected
     assert "group" not in config["validation"]
+
+
+@pytest.mark.parametrize("n_rows", [60, 250])
+@pytest.mark.parametrize("rule", [lambda score: score > 0.3, lambda score: abs(score) > 0.7])
+def test_the_score_behind_the_class_is_dropped_from_a_small_table(init, rng, n_rows, rule):
+    score = rng.normal(size=n_rows)
+    frame = pd.DataFrame({"x": 2.5 * rule(score) + rng.normal(size=n_rows), "score": score, "y": rule(score)})
+    assert init(frame)["data"]["drop"] == ["score"]
+
+
+@pytest.mark.parametrize(
+    ("values", "odd", "missing"),
+    [(range(-80, 81), -250, [-250]), (range(10, 30), 255, [255]), ([9, 19, 29, 49, 99], 999, [])],
+)
+def test_a_code_for_missing_is_told_from_a_price(init, rng, values, odd, missing):
+    frame = pd.DataFrame({"x": rng.choice(values, 400), "y": rng.normal(size=400)})
+    frame.loc[::15, "x"] = odd
+    assert init(frame)["data"]["missing"] == missing
