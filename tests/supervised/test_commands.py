@@ -90,7 +90,7 @@ def test_init_keeps_a_smooth_curves_input_and_drops_a_flag_that_is_empty_for_one
     curve = pd.DataFrame({"hours": np.arange(1, 41), "rain": houses.area[:40]}).eval("y = hours ** 3 + hours")
     assert "drop" not in initial(cli, curve, tmp_path, "y")[0]["data"]
     frame = houses.assign(price=houses.area > 100, sold=np.where(houses.area > 100, "yes", None))
-    assert initial(cli, frame, tmp_path, "price")[0]["data"]["drop"] == ["sold"]
+    assert initial(cli, frame, tmp_path, "price")[0]["data"]["drop"] == ["area", "sold"]
 
 
 def test_predicted_classes_are_spelled_as_in_the_file(cli, train, houses, tmp_path):
