@@ -48,11 +48,11 @@ class Layout:
         return flat
 
     @torch.no_grad()
-    def unpack(self, flat: Tensor, tensors: Iterable[Tensor]) -> None:
-        for view, tensor in zip(self.views(flat), map(as_real, tensors), strict=True):
-            # A large integer was rounded when it was packed, so an unchanged one is not written back.
-            if tensor.is_floating_point() or not torch.equal(view, tensor.to(view)):
-                tensor.copy_(view)
+    def unpack(self, flat: Tensor, tensors: Iterable[Tensor | None]) -> None:
+        for view, tensor in zip(self.views(flat), tensors, strict=True):
+            # Another dtype may have been rounded when it was packed, so an unchanged tensor is not written back.
+            if tensor is not None and (tensor.dtype == view.dtype or not torch.equal(view, as_real(tensor).to(view))):
+                as_real(tensor).copy_(view)
 
     @cached_property
     def penalised(self) -> Array:

@@ -19,6 +19,9 @@ def _modes_restored(module: nn.Module) -> Iterator[None]:
     finally:
         for part, was_training in modes:
             if part.training != was_training:
+                part.train(was_training)  # An override may do more than set the flag, such as unmerge weights.
+        for part, was_training in modes:  # A layer with two parents may have been switched again.
+            if part.training != was_training:
                 part.training = was_training
 
 

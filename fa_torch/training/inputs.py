@@ -1,5 +1,6 @@
 """A model's inputs are one tensor, or a tuple or dict of them, each with its rows along axis 0."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -45,12 +46,20 @@ def concatenate(parts: list[Inputs]) -> Inputs:
         return torch.cat([part if part.ndim == axes else part[None] for part in parts])
     if isinstance(first, Mapping):
         return {name: concatenate([part[name] for part in parts]) for name in first}
-    return tuple(map(concatenate, map(list, zip(*parts, strict=True)))) if isinstance(first, tuple | list) else parts
+    if isinstance(first, tuple | list):
+        joined = tuple(map(concatenate, map(list, zip(*parts, strict=True))))
+        return type(first)(*joined) if hasattr(first, "_fields") else joined
+    if dataclasses.is_dataclass(first) and not isinstance(first, type):
+        names = (field.name for field in dataclasses.fields(first) if field.init)
+        return type(first)(**{name: concatenate([getattr(part, name) for part in parts]) for name in names})
+    return None if first is None else parts
 
 
 def call(module: nn.Module, inputs: Inputs) -> Any:
     """module(*tuple) or module(**dict), unless its `forward` takes them as one argument."""
     if isinstance(inputs, Tensor) or not isinstance(inputs, Mapping | tuple | list):
+        return module(inputs)
+    if isinstance(inputs, list) and len(inputs) == 1:  # A list of rows, in a batch that has only one.
         return module(inputs)
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
     try:
@@ -58,6 +67,16 @@ def call(module: nn.Module, inputs: Inputs) -> Any:
     except TypeError:
         return module(inputs)
     return module(*args, **kwargs)
+
+
+def has_rows_on_axis_0(values: Inputs, n_rows: int) -> bool:
+    """A list of rows, a PackedSequence and an EmbeddingBag's flat indices do not, so they cannot be sliced."""
+    if isinstance(values, Tensor):
+        return values.shape[:1] == (n_rows,)
+    if isinstance(values, nn.utils.rnn.PackedSequence) or (isinstance(values, list) and len(values) == n_rows):
+        return False
+    parts = values.values() if isinstance(values, Mapping) else values
+    return isinstance(values, Mapping | tuple | list) and all(has_rows_on_axis_0(part, n_rows) for part in parts)
 
 
 class Batch(NamedTuple):

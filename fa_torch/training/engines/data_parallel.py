@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fa_torch.training.engines.base import Workload
 from fa_torch.training.engines.layers import TrainingLayers
 from fa_torch.training.engines.learner import Learner
-from fa_torch.training.inputs import Batch
+from fa_torch.training.inputs import Batch, has_rows_on_axis_0
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -31,6 +31,13 @@ _sum_over_ranks: Callable[[Tensor], Tensor] = _SumOverRanks.apply
 def _own_rows(n_rows: int) -> slice:
     rank, n_ranks = distributed.get_rank(), distributed.get_world_size()
     return slice(-(-n_rows * rank // n_ranks), -(-n_rows * (rank + 1) // n_ranks))
+
+
+def _unless_sliceable(batch: Batch) -> Batch:
+    """A batch that cannot be cut into rows counts in the first rank alone."""
+    if batch.is_share or all(has_rows_on_axis_0(own, batch.n_rows) for own in (batch.inputs, batch.targets)):
+        return batch
+    return batch._replace(is_share=True, n_rows=batch.n_rows if distributed.get_rank() == 0 else 0)
 
 
 def _share(batch: Batch) -> Batch:
@@ -61,26 +68,37 @@ class _WholeBatchLayers(TrainingLayers):
         return sums[:-1] / sums[-1].detach(), sums[-1].detach()
 
 
-class _WithSpareParameter(nn.Module):
-    """Any step may leave parameters out. DistributedDataParallel warns if it is told so and then finds none."""
+class _ModelWithLoss(nn.Module):
+    """The loss may use the model's parameters, or have its own, so it is computed within the wrapper."""
 
     def __init__(self, module: nn.Module, work: Workload) -> None:
         super().__init__()
         self.module, self._work = module, work
+        loss = work.loss.function
+        self.loss_parameters = nn.ParameterList(loss.parameters() if isinstance(loss, nn.Module) else [])
+        # Any step may leave parameters out. DistributedDataParallel warns if it is told so and then finds none.
         self.spare = nn.Parameter(torch.zeros(1, device=work.device))
 
-    def forward(self, batch: Batch) -> Any:
-        return self._work.outputs(self.module, batch)
+    def forward(self, batch: Batch) -> Tensor:
+        return self._work.batch_loss(self._work.outputs(self.module, batch), batch)
 
 
 class DataParallelLearner(Learner):
     """Every rank makes the same calls, and ends with the weights that one process would have."""
 
     def __init__(self, module: nn.Module, work: Workload, member: int) -> None:
-        self._parallel = DistributedDataParallel(_WithSpareParameter(module, work), find_unused_parameters=True)
+        self._wrap(module, work)
         super().__init__(module, work, member)
 
+    def _wrap(self, module: nn.Module, work: Workload) -> None:
+        """The wrapper serves only the parameters that are trainable when it is made."""
+        self._parallel = DistributedDataParallel(_ModelWithLoss(module, work), find_unused_parameters=True)
+        self._trainable = [(p, p.requires_grad) for p in self._parallel.parameters()]
+
     def backward(self, batches: Sequence[Batch]) -> tuple[Tensor, int]:
+        if any(p.requires_grad != was_trainable for p, was_trainable in self._trainable):
+            self._wrap(self.module, self.work)
+        batches = [_unless_sliceable(batch) for batch in batches]
         shares = [_share(batch) for batch in batches]
         sizes = [self.work.loss.denominator(share.targets, share.n_rows) for share in shares]
         own = [[share.n_rows, (size or 0) * (share.n_rows > 0)] for share, size in zip(shares, sizes, strict=True)]
@@ -91,8 +109,7 @@ class DataParallelLearner(Learner):
             part = 0.0 if not share.n_rows else 1.0 if size is None else size / max(denominator, 1e-300)
             with nullcontext() if place == len(shares) - 1 else self._parallel.no_sync():
                 with _WholeBatchLayers(batch, share, self.work.device):
-                    outputs = self._parallel(share)
-                loss = self.work.batch_loss(outputs, share) * (part * rows / n_rows)
+                    loss = self._parallel(share) * (part * rows / n_rows)
                 self._add_gradient(loss * distributed.get_world_size())  # The ranks' gradients are averaged.
             total_loss += loss.detach() if part else 0.0
         distributed.all_reduce(total_loss)

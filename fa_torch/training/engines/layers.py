@@ -1,4 +1,4 @@
-"""Dropout and batch normalisation, rewritten to give a plain loop's result in a stack or across ranks."""
+"""Dropout, batch normalisation and padding, rewritten to give a plain loop's result in a stack or across ranks."""
 
 from typing import Any
 
@@ -28,12 +28,29 @@ class TrainingLayers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (func is functional.dropout or func in _CHANNEL_DROPOUTS) and kwargs["training"] and 0 < kwargs["p"] < 1:
             [values] = args
-            n_drawn = values.ndim if func is functional.dropout else 1 + (values.ndim != _CHANNEL_DROPOUTS[func])
-            mask = self.mask(values.shape[:n_drawn] + (1,) * (values.ndim - n_drawn), 1 - kwargs["p"], values.dtype)
+            mask = self._dropout_mask(func, values, 1 - kwargs["p"])
             return values.mul_(mask) if kwargs["inplace"] else values * mask
         if func is functional.batch_norm and kwargs["training"] and self.rewrites_batch_norm(args[0]):
             return self._batch_norm(*args, **kwargs)
+        if func is functional.embedding and kwargs["padding_idx"] is not None:
+            # Under vmap, only the first member's padding row would be spared its gradient.
+            codes, table = args
+            found, is_padding = (
+                func(*args, **kwargs | {"padding_idx": None}),
+                codes == kwargs["padding_idx"] % len(table),
+            )
+            return torch.where(is_padding[..., None], found.detach(), found)
         return func(*args, **(kwargs or {}))
+
+    def _dropout_mask(self, func: Any, values: Tensor, keep: float) -> Tensor:
+        if func in _CHANNEL_DROPOUTS:
+            n_drawn = 1 + (values.ndim != _CHANNEL_DROPOUTS[func])
+            return self.mask(values.shape[:n_drawn] + (1,) * (values.ndim - n_drawn), keep, values.dtype)
+        # torch draws in the order of the values in memory, which a transpose does not change.
+        axes, strides = list(range(values.ndim)), values.stride()
+        order = sorted(axes, key=lambda axis: -strides[axis]) if all(strides) else axes
+        mask = self.mask(torch.Size(values.shape[axis] for axis in order), keep, values.dtype)
+        return mask if order == axes else mask.movedim(axes, order)
 
     def _batch_norm(
         self, values: Tensor, running_mean: Tensor | None, running_variance: Tensor | None, **layer: Any
@@ -51,4 +68,5 @@ class TrainingLayers(TorchFunctionMode):
         rows = centred * (scale if layer["weight"] is None else scale * layer["weight"])
         rows = rows if layer["bias"] is None else rows + layer["bias"]
         normalised: Tensor = rows.view(channels_last.shape).movedim(-1, 1)
-        return normalised.to(values.dtype)
+        is_reordered = values.ndim > 2 and values.is_contiguous()
+        return (normalised.contiguous() if is_reordered else normalised).to(values.dtype)

@@ -1,18 +1,21 @@
 """One module with its torch.optim optimiser, and the step that defines what training means."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fa_torch.errors import UserError
-from fa_torch.models.layout import as_real, module_tensors, penalised_parameters
+from fa_torch.models.layout import as_real, penalised_parameters
 from fa_torch.storage.objects import from_bytes, to_bytes
 from fa_torch.training.engines.base import StateDict, Workload
 from fa_torch.training.inputs import Batch
+from fa_torch.training.losses import UserLoss
 from fa_torch.training.optimizers import TorchOptimizer, penalty, torch_optimizer
 
 # Where torch.optim keeps what the other engines call the first and second moments.
@@ -22,11 +25,34 @@ _MOMENTS = {
 }
 
 
+def _storable_state(part: Any) -> dict[str, Any]:
+    """A user's scheduler may hold arrays, other schedulers, and functions, which its factory makes again."""
+
+    def storable(value: Any) -> Any:
+        if isinstance(value, LRScheduler):
+            return _storable_state(value)
+        return torch.tensor(value) if isinstance(value, np.ndarray) else value
+
+    return {name: storable(value) for name, value in part.state_dict().items() if not callable(value)}
+
+
+def _load_stored_state(part: Any, stored: dict[str, Any]) -> None:
+    fresh = part.state_dict()
+    for name in fresh.keys() & stored.keys():
+        if isinstance(fresh[name], LRScheduler):
+            _load_stored_state(fresh[name], stored.pop(name))
+        elif isinstance(fresh[name], np.ndarray):
+            stored[name] = np.asarray(stored[name].tolist(), fresh[name].dtype)
+    part.load_state_dict(fresh | stored)
+
+
 class Learner:
     def __init__(self, module: nn.Module, work: Workload, member: int) -> None:
         self.module, self.work, self.steps = module, work, 0
         self._hyper, self._own = work.optimizer.hyperparameters[member], work.optimizer.own or TorchOptimizer()
         self._parameters: list[Tensor] = list(module.parameters())
+        self._buffer_names = [name for name, _ in module.named_buffers()]
+        self._blocks = work.layout.blocks
         self._penalised = penalised_parameters(module) if self._hyper.is_penalised else []
         if self._own.make is None:
             self.optimizer = torch_optimizer(self._parameters, work.optimizer.method, self._hyper)
@@ -42,6 +68,12 @@ class Learner:
         if self._scaler and self._needs_closure:
             raise UserError(f"precision: float16 cannot serve {type(self.optimizer).__name__}. Use bfloat16.")
         self._losses: list[tuple[Tensor, int]] = []  # Read only when reported, since reading waits for a GPU.
+
+    def tensors(self) -> list[Tensor | None]:
+        """One for each block of the layout. None stands for a buffer that has changed shape, as a cache may."""
+        buffers = dict(self.module.named_buffers()) if self._buffer_names else {}
+        tensors = zip([*self._parameters, *map(buffers.get, self._buffer_names)], self._blocks, strict=True)
+        return [own if own is not None and as_real(own).shape == block.shape else None for own, block in tensors]
 
     def _checked(self, optimizer: object) -> torch.optim.Optimizer:
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -111,8 +143,13 @@ class Learner:
 
     def take_losses(self) -> tuple[float, int]:
         """The summed loss and the number of rows trained on since the last call."""
-        losses, self._losses = self._losses, []
-        return sum(loss.item() * n_rows for loss, n_rows in losses), sum(n_rows for _, n_rows in losses)
+        losses, self._losses = [(loss.item(), n_rows) for loss, n_rows in self._losses], []
+        # A mean over a batch whose targets are all masked is NaN, but has no gradient, and so does no harm.
+        may_mask = isinstance(self.work.loss, UserLoss) and self._scaler is None
+        defined = [(loss, n_rows) for loss, n_rows in losses if not math.isnan(loss)]
+        if may_mask and len(defined) < len(losses) and all(p.isfinite().all() for p in self._parameters):
+            losses = defined
+        return sum(loss * n_rows for loss, n_rows in losses), sum(n_rows for _, n_rows in losses)
 
     def _stateful(self) -> dict[str, Any]:
         """What has a state_dict, if the work is such that no other engine could take it over."""
@@ -122,10 +159,10 @@ class Learner:
 
     def optimizer_state(self) -> StateDict:
         if parts := self._stateful():
-            content = to_bytes({name: part.state_dict() for name, part in parts.items()} | {"lr": self._lr})
+            content = to_bytes({name: _storable_state(part) for name, part in parts.items()} | {"lr": self._lr})
             return {"optimizer_bytes": content, "optimizer_length": torch.tensor(len(content))}
         # The moments, flat as the other engines hold them, and how many steps have reached each parameter.
-        states = [self.optimizer.state.get(tensor, {}) for tensor in module_tensors(self.module)]
+        states = [{} if own is None else self.optimizer.state.get(own, {}) for own in self.tensors()]
         keys, real = _MOMENTS[self.work.optimizer.method], self.work.dtype
         moments = {
             name: self.work.layout.pack([state.get(keys.get(name)) for state in states], real, self.work.device)
@@ -138,10 +175,12 @@ class Learner:
         if parts := self._stateful():
             saved = from_bytes(state["optimizer_bytes"][: state["optimizer_length"]])
             for name, part in parts.items():
-                part.load_state_dict(saved[name])
+                _load_stored_state(part, saved[name])
             self._lr = saved["lr"]
             return
-        blocks = {key: self.work.layout.views(state[name]) for name, key in keys.items()}
+        layout = self.work.layout  # Parameters come first. The buffers after them may have had other shapes.
+        flat = {key: nn.functional.pad(state[name], (0, layout.size - len(state[name]))) for name, key in keys.items()}
+        blocks = {key: layout.views(values) for key, values in flat.items()}
         for at, parameter in enumerate(self._parameters):
             own = {key: torch.empty_like(parameter) for key in blocks}
             for key, views in blocks.items():

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from fa_torch.errors import UserError
 from fa_torch.jit.threads import one_core
-from fa_torch.models.layout import module_tensors
 from fa_torch.models.modes import default_generator, evaluating, seeded, step_seed, training
 from fa_torch.training.engines.base import (
     EVALUATED_ROWS,
@@ -81,7 +81,9 @@ class ModuleEngine(Engine):
             if count:
                 batch = _select(table, own := own if count == rows.shape[1] else own[:count])
                 batch = batch._replace(inputs=tables.read_inputs(source, own)) if tables.read_inputs else batch
-                yield [part for part in batch.split(size) if part.n_rows >= self.work.fewest_rows], step_size
+                if not (parts := [part for part in batch.split(size) if part.n_rows >= self.work.fewest_rows]):
+                    raise UserError("Batch normalisation needs 2 rows or more in a batch, and this one has 1.")
+                yield parts, step_size
 
     def train(self, tables: Tables, rows: Tensor, lr: Tensor) -> None:
         with one_core(self.step_seconds(rows.shape[2]) < _SMALL_STEP_SECONDS * len(self)):
@@ -121,21 +123,26 @@ class ModuleEngine(Engine):
             learner.module.zero_grad()
             with self._seeded(m, learner.steps), training(learner.module):
                 self.work.batch_loss(self.work.outputs(learner.module, batch), batch).backward()
-            gradients.append(self._pack([tensor.grad for tensor in module_tensors(learner.module)]))
+            gradients.append(self._pack([own if own is None else own.grad for own in learner.tensors()]))
         self.set_weights(before)  # Only a training step may move running statistics.
         return torch.stack(gradients)
 
-    def _pack(self, tensors: list[Tensor | None]) -> Tensor:
+    def _pack(self, tensors: Sequence[Tensor | None]) -> Tensor:
         return self.work.layout.pack(tensors, self.dtype, self.device)
 
     def get_weights(self) -> Tensor:
         if self._network_weights is not None:
             return self._network_weights
-        return torch.stack([self._pack([*module_tensors(learner.module)]) for learner in self.learners])
+        unknown = torch.tensor(torch.nan, device="cpu")  # Marks a buffer that `set_weights` must leave alone.
+        members = ([unknown if own is None else own for own in learner.tensors()] for learner in self.learners)
+        return torch.stack([self._pack(tensors) for tensors in members])
 
     def set_weights(self, weights: Tensor) -> None:
         for learner, own in zip(self.learners, weights, strict=True):
-            self.work.layout.unpack(own, module_tensors(learner.module))
+            tensors, views = learner.tensors(), self.work.layout.views(own)
+            for at in range(len(list(learner.module.parameters())), len(tensors)):
+                tensors[at] = None if views[at].isnan().all() else tensors[at]
+            self.work.layout.unpack(own, tensors)
 
     def state_dict(self) -> StateDict:
         states = [learner.optimizer_state() for learner in self.learners]

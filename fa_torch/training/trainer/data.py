@@ -1,6 +1,7 @@
 """What is passed to a Trainer, as checked batches: arrays and tensors, a Dataset, or any iterable of batches."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, StackDataset, TensorDataset
 
 from fa_torch.errors import UserError
-from fa_torch.models.modes import evaluating
+from fa_torch.models.layout import module_tensors
+from fa_torch.models.modes import evaluating, seeded
 from fa_torch.models.networks import Polynomial
 from fa_torch.models.probing import count_outputs, require_logits
-from fa_torch.training.inputs import Batch, Inputs, call, map_tensors, tensors_in, to_device
+from fa_torch.training.inputs import Batch, Inputs, call, has_rows_on_axis_0, map_tensors, tensors_in, to_device
 from fa_torch.training.trainer.loader import Loader
 
 _ARRAYS = (Tensor, np.ndarray)
+_NO_TENSOR = torch.empty(0)
 
 
 def is_loader(values: Any) -> bool:
@@ -24,6 +27,10 @@ def is_loader(values: Any) -> bool:
     if isinstance(values, list):  # Of batches, or of rows.
         is_rows = not (values and isinstance(values[0], tuple | list) and any(True for _ in tensors_in(values[0])))
     return not is_rows and isinstance(values, Dataset | Iterable)
+
+
+def is_lazy(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, module_tensors(model)))
 
 
 def _are_several(values: Any) -> bool:
@@ -75,7 +82,15 @@ def _row_weights(values: Any, n_rows: int, real: torch.dtype) -> Tensor:
         raise UserError(f"There are {n_rows} rows and {len(weights)} weights.")
     if not weights.isfinite().all() or weights.min() < 0 or not weights.any():
         raise UserError("weights should be finite, none below 0 and some above.")
-    return (weights / weights.mean()).to(real)
+    return (weights / weights.mean()).to(real.to_real())
+
+
+def _count_rows(inputs: Inputs, targets: Inputs) -> int:
+    """Of a batch. Where no tensor has its rows along axis 0, this affects only how batches' losses are averaged."""
+    for values in (targets, inputs):
+        if isinstance(values, Tensor) and values.ndim:
+            return max(1, values.shape[0])
+    return next((len(values) for values in tensors_in((targets, inputs)) if values.ndim and len(values)), 1)
 
 
 def split_batch(item: Any) -> tuple[Inputs, Inputs]:
@@ -94,8 +109,10 @@ class DataReader:
         self._n_outputs: dict[tuple[int, ...], int] = {}
 
     def _try_model(self, inputs: Inputs) -> Any:
-        few = map_tensors(lambda values: values[:2], inputs)
-        return call(self._model, to_device(few, next(self._model.parameters()).device))
+        """It uses up no random numbers, except for a lazy layer's first weights."""
+        device = next(self._model.parameters()).device
+        with nullcontext() if is_lazy(self._model) else seeded(0, device):
+            return call(self._model, to_device(inputs, device))
 
     @torch.no_grad()
     def initialise_model(self, inputs: Inputs) -> None:
@@ -114,7 +131,7 @@ class DataReader:
     def _works_on(self, x: Tensor) -> bool:
         try:
             with torch.no_grad(), evaluating(self._model):
-                self._try_model(x[:, None] if self._loss and x.ndim == 1 and x.is_floating_point() else x)
+                self._try_model(x[:2, None] if self._loss and x.ndim == 1 and x.is_floating_point() else x[:2])
         except (RuntimeError, IndexError, ValueError):
             return False
         return True
@@ -127,13 +144,17 @@ class DataReader:
             x = x if is_index else x[:, None]
         return self._in_usable_dtype(x, real)
 
-    def _count_outputs(self, inputs: Inputs) -> int:
-        first = next(tensors_in(inputs))
+    def _count_outputs(self, inputs: Inputs, n_rows: int) -> int:
+        first = next(tensors_in(inputs), _NO_TENSOR)
         if (shape := tuple(first.shape[1:])) not in self._n_outputs:
             if self._is_network and (first is not inputs or first.ndim != 2):
                 raise UserError(f"x should have shape (rows, inputs), not {tuple(first.shape)}.")
+            if isinstance(inputs, Tensor) or has_rows_on_axis_0(inputs, n_rows):
+                inputs, n_rows = map_tensors(lambda values: values[:2], inputs), min(2, len(first))
             like_model = inputs.to(next(self._model.parameters()).dtype) if self._is_network else inputs
-            count = count_outputs(self._model, first[:2], lambda: self._try_model(like_model))
+            count = count_outputs(
+                self._model, torch.empty(n_rows, *shape, device="meta"), lambda: self._try_model(like_model)
+            )
             if self._loss == "cross_entropy" and not self._is_network:
                 require_logits(self._model, lambda: self._try_model(inputs))
             self._n_outputs[shape] = count
@@ -143,26 +164,31 @@ class DataReader:
         if self._loss is not None:
             if not isinstance(targets, Tensor):
                 raise UserError(f"With loss {self._loss!r}, the target should be one tensor.")
-            n_out, targets = self._count_outputs(inputs), targets.reshape(targets.shape[0], -1)
+            if real.is_complex:
+                raise UserError(f"loss: {self._loss!r} is for real numbers. Give a complex model a loss of your own.")
+            n_rows = targets.shape[0]
+            n_out, targets = self._count_outputs(inputs, n_rows), targets.reshape(n_rows, -1)
             if targets.dtype != real or real.itemsize < 4:
                 targets = targets.to(torch.promote_types(real, torch.float32))
             if self._loss == "cross_entropy":
                 top = max(n_out - 1, 1)
                 if targets.shape[1] != 1 or not torch.equal(targets, targets.round().clamp(0, top)):
-                    raise UserError(f"With {n_out} outputs, y should be one column of the whole numbers 0 to {top}.")
+                    raise UserError(
+                        f"With {n_out} outputs, y should be one column of the whole numbers 0 to {top}. "
+                        "For other targets, such as sequences, pass a loss of your own."
+                    )
             elif targets.shape[1] != n_out:
                 raise UserError(f"The model has {n_out} outputs, and y has {targets.shape[1]} columns.")
         if self._polynomial is not None:
             inputs = self._polynomial.features(inputs.to(self._polynomial.table.device))
             _require_finite(inputs, "The terms of x")
-        counted = targets if isinstance(targets, Tensor) else next(tensors_in((targets, inputs)))
-        return Batch(inputs, targets, counted.shape[0], weights)
+        return Batch(inputs, targets, _count_rows(inputs, targets), weights)
 
     def rows(self, x: Any, y: Any, weights: Any, real: torch.dtype) -> Batch:
         """All of the rows as one batch."""
         if y is None:
             raise UserError("y is missing. Pass x and y, or else a Dataset or a DataLoader alone.")
-        inputs, targets = self.inputs(x, real), _as_tensors(y, "y", real)
+        inputs, targets = self.inputs(x, real), _as_tensors(y, "y", real.to_real())
         n_rows = next(tensors_in(targets)).shape[0]
         for name, group in (("x", inputs), ("y", targets)):
             for values in tensors_in(group):
@@ -196,6 +222,8 @@ class DataReader:
         def as_batch(item: Any) -> Batch:
             item, [own_weights] = (item, [None]) if weights is None else item
             inputs, targets = split_batch(item)
+            if isinstance(inputs, np.ndarray) and isinstance(targets, np.ndarray):
+                inputs, targets = _as_tensor(inputs, "x", real), _as_tensor(targets, "y", real.to_real())
             return self._batch(self._in_usable_dtype(inputs, real), targets, real, own_weights)
 
         return Loader(x, as_batch, is_ours=is_dataset and is_indexed)

@@ -151,6 +151,9 @@ class GradientFit:
             try:
                 with state.random.active(device):
                     last_epoch = self._run_loop(loop, history, bound, folder)
+            except KeyboardInterrupt:  # The model keeps what it has learned, whichever engine was training it.
+                bound.write_model()
+                raise
             finally:
                 state.fitting, state.past_epochs = None, history.columns()
             if loop.diverged[0] or not bound.is_finite():

@@ -83,8 +83,9 @@ class Loader:
 
     def for_training(self, epoch: int, device: torch.device | None) -> Iterator[Batch]:
         """device: where ranks exchange tensors, if several train together. Each then gets as many batches."""
-        if hasattr(self._sampler, "set_epoch") and device is not None:
-            self._sampler.set_epoch(epoch)  # type: ignore[union-attr]
+        for sampler in (self._sampler, getattr(self.source, "batch_sampler", None)):
+            if set_epoch := getattr(sampler, "set_epoch", None):
+                set_epoch(epoch)
         if device is None:
             yield from self
             return
@@ -95,7 +96,7 @@ class Loader:
             return
         if not all(from_all_ranks(bool(first))):
             raise UserError("One rank's DataLoader gave no batches. Use fewer ranks.")
-        for batch in chain(first, rest, iter(lambda: first[0].take(slice(1))._replace(n_rows=0), None)):
+        for batch in chain(first, rest, iter(lambda: first[0]._replace(n_rows=0), None)):
             distributed.all_reduce(n_rows := torch.tensor(batch.n_rows, device=device))
             if not n_rows:
                 return
@@ -119,8 +120,9 @@ class Loader:
 
 
 class LoaderBatches:
-    def __init__(self, loader: Loader, fit: FitConfig, fewest_rows: int) -> None:
-        """fewest_rows: a smaller batch is left out."""
+    def __init__(self, loader: Loader, fit: FitConfig, fewest_rows: int, past_epochs: int = 0) -> None:
+        """fewest_rows: a smaller batch is left out. past_epochs: those of earlier calls, for a sampler's set_epoch."""
+        self._past_epochs = past_epochs
         self._loader, self._fit, self._fewest_rows, length = loader, fit, fewest_rows, loader.length()
         if length is None and fit.schedule == "cosine":
             raise UserError("schedule: cosine needs a DataLoader with a length. Choose another schedule.")
@@ -140,7 +142,9 @@ class LoaderBatches:
         if resumed:
             loader.set_random_state(self._state_at_epoch_start if self._step else resumed)
         self._state_at_epoch_start, self._state_to_resume = loader.random_state(), []
-        every = loader.for_training(self._epoch, engine.device if engine.work.data_parallel else None)
+        every = loader.for_training(
+            self._past_epochs + self._epoch, engine.device if engine.work.data_parallel else None
+        )
         usable = (batch for batch in every if batch.n_rows >= self._fewest_rows or batch.is_share)
         steps = iter(lambda: list(islice(usable, self._fit.accumulate)), [])
         if resumed and self._step:

@@ -74,14 +74,16 @@ class PartialFit:
         """The engine that trained last, or one that takes over its state."""
         state = self._state
         bound, loaded = state.bound, state.loaded
-        if bound and (isinstance(bound.engine, ModuleEngine) or not why_module_only(data)):
+        # After restarts an engine draws from seeds of its own, which a copy of the Trainer would not.
+        is_reusable = bound and not bound.engine.work.seeds
+        if bound and is_reusable and (isinstance(bound.engine, ModuleEngine) or not why_module_only(data)):
             bound.read_model()
             return bound
         work = state.workload(data, [self._fit], weigh_work=False)
         if loaded is None and bound is None and isinstance(data, Loader) and not data.is_ours:
             state.random = RandomStream(state.seed)
         loaded = bound.engine.state_dict() if bound else loaded
-        with moved_to(work.device, state.model):
+        with moved_to(work.device, state.model, state.settings.loss):
             bound = BoundEngine(make_engine(work, state.settings.engine), state.settings.engine)
             if loaded:  # The model may have been changed since, so its own weights count.
                 own = {name: values[:1] for name, values in loaded.items()}
@@ -91,7 +93,7 @@ class PartialFit:
 
     def _batches(self, data: Data, engine: Engine) -> Batches:
         if isinstance(data, Loader):
-            return LoaderBatches(data, self._fit, engine.work.fewest_rows if data.is_ours else 1)
+            return LoaderBatches(data, self._fit, engine.work.fewest_rows if data.is_ours else 1, self._state.epoch)
         if not (self._rows and self._rows.engine is engine and self._rows.refill(data)):
             self._rows = RowsInOrder(self._state.tables(data, engine), data.n_rows, self._fit, engine)
         return self._rows

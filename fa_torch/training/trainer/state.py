@@ -23,7 +23,7 @@ from fa_torch.training.loop import TrainingLoop
 from fa_torch.training.optimizers import OptimizerSpec
 from fa_torch.training.size import TrainingSize
 from fa_torch.training.trainer.bound_engine import BoundEngine
-from fa_torch.training.trainer.data import DataReader, is_loader
+from fa_torch.training.trainer.data import DataReader, is_lazy, is_loader
 from fa_torch.training.trainer.folder import FORMAT, TrainerFolder
 from fa_torch.training.trainer.history import History, validate
 from fa_torch.training.trainer.loader import Loader, from_all_ranks
@@ -42,7 +42,7 @@ class TrainerState:
         self.model, self.settings, self.wanted_device, self.seed = model, settings, device, seed
         self.config = settings.fit_config()
         # A polynomial's terms are computed once, which leaves a linear model to train.
-        plain = type(model).forward is Polynomial.forward and not has_hooks(model)
+        plain = isinstance(model, Polynomial) and type(model).forward is Polynomial.forward and not has_hooks(model)
         self.trained = model.get_submodule("linear") if plain else model
         network = as_network(self.trained)
         self.is_linear = network is not None and len(network.sizes) == 2
@@ -87,7 +87,7 @@ class TrainerState:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not _is_lazy(self.model) or state["training"]:
+        if not is_lazy(self.model) or state["training"]:
             self.model.load_state_dict(state["model"])
         if isinstance(self.settings.loss, nn.Module):
             self.settings.loss.load_state_dict(state["loss"])
@@ -131,9 +131,9 @@ class TrainerState:
     def workload(self, data: Data, fits: list[FitConfig], weigh_work: bool) -> Workload:
         settings, seed, modules = self.settings, self.seed or 0, [self.trained]
         example = data.take(slice(2)) if isinstance(data, Batch) else None
-        if isinstance(data, Loader) and (data.is_ours or _is_lazy(self.model)):
+        if isinstance(data, Loader) and (data.is_ours or is_lazy(self.model)):
             example = data.peek()
-        if example and _is_lazy(self.model):
+        if example and is_lazy(self.model):
             self.reader.initialise_model(example.inputs)
         network = as_network(self.trained) if next(self.model.parameters()).dtype in _NETWORK_DTYPES else None
         for start in range(1, len(fits)):
@@ -191,7 +191,8 @@ class TrainerState:
             tensor.data = saved.to(tensor.device) if tensor.shape != saved.shape else tensor.data.copy_(saved)
         self.bound = None
         lower = "Lower your optimiser's lr" if self.settings.optimizer else f"Lower lr from {self.config.lr:g}"
-        return UserError(f"Training diverged, and the model is unchanged. {lower}, or scale the data.")
+        missing = "" if self.settings.loss_name else " A NaN in x or y has the same effect."
+        return UserError(f"Training diverged, and the model is unchanged. {lower}, or scale the data.{missing}")
 
     def add_epoch(self, scores: dict[str, float], log: bool = True) -> None:
         scores, count = scores | {"epoch": self.epoch + 1}, len(self.past_epochs["epoch"])
@@ -201,10 +202,6 @@ class TrainerState:
             self.past_epochs[name].append(scores.get(name, np.nan))
         if self.folder and log:
             self.folder.log(self.past_epochs)
-
-
-def _is_lazy(model: nn.Module) -> bool:
-    return any(map(nn.parameter.is_lazy, module_tensors(model)))
 
 
 def why_module_only(data: Data) -> str | None:

@@ -314,6 +314,26 @@ sampled = [DataLoader(rows, 4, sampler=DistributedSampler(rows))]
 fit(sampled, out="run", epochs=1)
 check(fit(sampled, out="run"), fit(sampled))
 assert fit(sampled, callbacks=[lambda trainer: rank == 1]).epoch == 1
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+    def forward(self, outputs, targets):
+        return nn.functional.cross_entropy(outputs * self.scale, targets)
+def with_learned_loss(**keys):
+    loss = Scaled()
+    return fit((x, y), loss=loss, optimizer=lambda p: optim.SGD([*p, loss.scale], 0.1), **keys)
+check(with_learned_loss(), with_learned_loss(distributed=False))
+
+def fit_bags(**keys):
+    torch.manual_seed(1)
+    model, batch = nn.EmbeddingBag(3, 3), (y, torch.tensor([0, 4, 9, 20]), y[:4])
+    model.extra = nn.Parameter(torch.ones(3), requires_grad=False)
+    model.register_forward_hook(lambda own, _, outputs: outputs * own.extra)
+    unfreeze = [lambda _: model.requires_grad_()]
+    return fa_torch.Trainer(model, "cross_entropy", epochs=3, callbacks=unfreeze, **keys).fit([batch])
+check(fit_bags(), fit_bags(distributed=False))
 print("agreed")
 """
 
