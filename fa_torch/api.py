@@ -108,10 +108,11 @@ def predict(run: Place, table: Place, out: Path | BinaryIO, *, trust: bool = Fal
     from fa_torch.study.outputs import check_predictions_path
     from fa_torch.supervised.predictor import Predictor
 
-    if isinstance(out, Path):
-        check_predictions_path(out := out.expanduser())
     if not isinstance(model := load(run, trust=trust), Predictor):
         raise UserError(f"{run} is not a regression or classification run. Use fa_torch.load to get its agent.")
+    if isinstance(out, Path):
+        inputs, targets = ([column.name for column in own] for own in (model.inputs, model.targets))
+        check_predictions_path(out := out.expanduser(), inputs, targets)
     # A table that the run read may end in a column called prediction.
     if isinstance(out, Path) and out.exists() and out.resolve() in Run(Path(run).expanduser()).tables():
         raise UserError(f"--out {out} is part of this run's data. Choose another file.")

@@ -157,6 +157,8 @@ def check_same(folder: Path, study: Study[Any], fingerprint: str) -> dict[str, A
             raise UserError(f"{folder} is not a run, and its {taken[0]} would be overwritten. Choose another --out.")
         return None
     record, before = read_record(folder)
+    if not record["data"]:  # Version 0.1 recorded no hash of an environment's module.
+        fingerprint = ""
     moved = _moved_modules(before, study, fingerprint)
     now = _renamed(study.identity, moved)
     # A key that only one side has came with a newer version, or follows from a key that differs.
@@ -168,6 +170,14 @@ def check_same(folder: Path, study: Study[Any], fingerprint: str) -> dict[str, A
             )
     if record["settings"] != _settings_hash(study, record["keys"], moved):
         raise UserError(f"{folder} holds a study with other settings. Choose another --out, or remove that folder.")
+    if record["data"] != fingerprint and "trust_recorded" not in record:  # A key that version 0.1 lacked.
+        remedy = "It is finished, and still loads" if is_finished(folder) else "Finish it with version 0.1"
+        raise UserError(
+            f"{folder} was started by version 0.1, and its data is not read as it was then. If neither the data nor "
+            "your own module has changed since, the cause is a corrected reading: NA or 3.10 as a category, a column "
+            "that varies only by rounding, or a log of widely spaced state IDs. One run cannot mix two readings, so "
+            f"the folder is left as it was. {remedy}. To train on the data as it is read now, choose another --out."
+        )
     if record["data"] != fingerprint:
         raise UserError(f"the data or your own module has changed since {folder} was started. Choose another --out.")
     return record

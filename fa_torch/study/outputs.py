@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from pathlib import Path
 
@@ -24,20 +24,24 @@ def _check(path: Path, kind: str, is_of_kind: Callable[[str], bool]) -> None:
             raise UserError(f"--out {path} exists, and does not hold {kind}. Choose another file, or remove that one.")
 
 
-def _is_predictions(start: str) -> bool:
-    """Whether the table's last columns are those that `predict` adds."""
+def _is_predictions(start: str, inputs: Sequence[str], targets: Sequence[str]) -> bool:
+    """Whether the table has the model's inputs, and its last columns are those that `predict` adds."""
     try:
         header = next(csv.reader(start.splitlines()))
     except csv.Error:
+        return False
+    names = {name.removeprefix("'").casefold() for name in header}
+    is_labelled = header[-1:] == list(targets) and "prediction_input" not in header  # The target may be so named.
+    if is_labelled or not names >= {name.casefold() for name in inputs}:
         return False
     added = list(takewhile(re.compile(r"prediction$|prediction_|probability_").match, reversed(header)))
     return "prediction" in added or sum(name.startswith("prediction_") for name in added) > 1
 
 
-def check_predictions_path(path: Path) -> None:
+def check_predictions_path(path: Path, inputs: Sequence[str], targets: Sequence[str]) -> None:
     if path.suffix.lower() in (".xlsx", ".xls", ".parquet"):
         raise UserError(f"--out {path}: predictions are written as CSV. Name a .csv file.")
-    _check(path, "earlier predictions", _is_predictions)
+    _check(path, "earlier predictions from these inputs", lambda start: _is_predictions(start, inputs, targets))
 
 
 def check_comparison_path(path: Path) -> None:

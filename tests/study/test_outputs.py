@@ -7,6 +7,7 @@ import fa_torch
 STUDY = {"task": "regression", "data": {"name": "lecture"}, "report": False}
 OTHERS = {
     "table.csv": b"x,prediction,checked_by\n1,2,me\n",
+    "forecasts.csv": b"region,prediction\nnorth,0.731942\n",
     "page.html": b"<!doctype html><title>Mine</title>",
     "photo.csv": b"\x89PNG\r\n\x1a\n\x00\xff",
     "study.yaml": b"task: regression\n",
@@ -37,3 +38,10 @@ def test_no_command_replaces_a_file_of_another_kind(cli, command):
 def test_an_empty_file_or_an_earlier_output_of_the_same_kind_is_replaced(cli, own, other):
     Path("out").touch()
     assert [cli(*command, "--out", "out")[0] for command in (own, own, other)] == [0, 0, 2]
+
+
+def test_a_labelled_table_is_kept_even_if_the_target_is_called_prediction(cli):
+    for name in ("train.csv", "more.csv"):
+        Path(name).write_text("x,prediction\n" + "".join(f"{x},{x % 7}\n" for x in range(20)))
+    fa_torch.train(STUDY | {"data": {"path": "train.csv", "target": "prediction"}}, "c")
+    assert [cli("predict", "c", "train.csv", "--out", name)[0] for name in ("more.csv", "new", "new")] == [2, 0, 0]

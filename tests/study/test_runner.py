@@ -192,3 +192,15 @@ def test_without_a_folder_the_same_call_resumes_and_then_starts_anew(tmp_path, m
     [stopped] = tmp_path.glob("runs/*")
     other, resumed, again = (fa_torch.train(config).path.name for config in (STUDY | {"seed": 1}, STUDY, STUDY))
     assert resumed == stopped.name and len({other, resumed, again}) == 3
+
+
+def test_a_run_of_version_0_1_whose_table_reads_differently_is_explained_and_kept(houses, tmp_path):
+    config = {"task": "regression", "data": {"target": "price"}, "report": False}
+    path = fa_torch.train(config, tmp_path / "run", data=houses).path / "study.json"
+    record = json.loads(path.read_text()) | {"data": "the hash of another reading"}
+    del record["trust_recorded"]
+    path.write_text(json.dumps(record))
+    path.with_name("summary.json").unlink()
+    with pytest.raises(ValueError, match=r"corrected reading.*Finish it with version 0\.1"):
+        fa_torch.train(config, tmp_path / "run", data=houses)
+    assert json.loads(path.read_text()) == record

@@ -12,6 +12,7 @@ from fa_torch.arrays import Array
 from fa_torch.config.td import TDEnvConfig
 from fa_torch.errors import UserError
 from fa_torch.features.space import StateSpace, StateVariable
+from fa_torch.imports import source_hash
 from fa_torch.td.environments import dynamics
 from fa_torch.td.environments.dynamics import CompiledEnv
 from fa_torch.td.environments.factory import GymnasiumFactory, array_shapes, import_gymnasium, state_variables
@@ -104,7 +105,9 @@ def describe_gymnasium(config: TDEnvConfig) -> EnvDescription:
     sample = partial(_random_states, source, actions, len(space))
     shapes = array_shapes(env.observation_space, "observation")
     notes = () if source.picklable else (note,)
-    return EnvDescription(space, source, actions, limit, sample=sample, notes=notes, shapes=shapes)
+    return EnvDescription(
+        space, source, actions, limit, sample=sample, fingerprint=source_hash(name), notes=notes, shapes=shapes
+    )
 
 
 def solve_chain(env: CompiledEnv, discount: float, uniform: bool) -> TrueValues:

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -200,3 +201,16 @@ def test_a_missing_gymnasium_names_the_install_command(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium", None)
     with pytest.raises(ValueError, match=r'pip install "\.\[gymnasium\]".*pip install gymnasium'):
         train(env={"id": "CartPole-v1"})
+
+
+def test_an_edited_environment_is_refused_unless_no_hash_of_it_was_recorded(tmp_path):
+    (module := tmp_path / "pole.py").write_text("import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')\n")
+    env = {"name": "gymnasium", "factory": f"{tmp_path}/pole:make"}
+    config = {"task": "td", "env": env, "features": {"name": "raw"}, "episodes": 2, "seeds": 1, "report": False}
+    run = fa_torch.train(config, tmp_path / "run")
+    module.write_text(module.read_text().replace("v1", "v0"))
+    with pytest.raises(ValueError, match="your own module has changed"):
+        fa_torch.train(config, run.path)
+    record = run.path / "study.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"data": ""}))
+    assert fa_torch.train(config, run.path).summary == run.summary
