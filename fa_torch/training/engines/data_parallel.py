@@ -11,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from fa_torch.training.engines.base import Workload
 from fa_torch.training.engines.layers import TrainingLayers
 from fa_torch.training.engines.learner import Learner
-from fa_torch.training.inputs import Batch, has_rows_on_axis_0
+from fa_torch.training.inputs import Batch, has_rows_on_axis_0, map_tensors, tensors_in
+from fa_torch.training.losses import UserLoss
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -33,11 +34,34 @@ def _own_rows(n_rows: int) -> slice:
     return slice(-(-n_rows * rank // n_ranks), -(-n_rows * (rank + 1) // n_ranks))
 
 
-def _unless_sliceable(batch: Batch) -> Batch:
+def from_all_ranks(value: Any) -> list[Any]:
+    values = [None] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values
+
+
+def for_first_rank(batch: Batch) -> Batch:
     """A batch that cannot be cut into rows counts in the first rank alone."""
-    if batch.is_share or all(has_rows_on_axis_0(own, batch.n_rows) for own in (batch.inputs, batch.targets)):
-        return batch
     return batch._replace(is_share=True, n_rows=batch.n_rows if distributed.get_rank() == 0 else 0)
+
+
+def _can_be_shared(batch: Batch) -> bool:
+    return batch.is_share or all(has_rows_on_axis_0(own, batch.n_rows) for own in (batch.inputs, batch.targets))
+
+
+def _outputs_of_all_ranks(outputs: Any, whole: Batch, share: Batch) -> Any:
+    """Of the whole batch, with their gradients. None, in every rank, if they cannot be joined along axis 0."""
+    shapes = [values.shape[1:] for values in tensors_in(outputs)]
+    found = from_all_ranks(has_rows_on_axis_0(outputs, max(1, share.n_rows)) and shapes)
+    if not all(own and own == found[0] for own in found):
+        return None
+    rows = _own_rows(whole.n_rows)
+
+    def joined(own: Tensor) -> Tensor:
+        before, after = (own.new_zeros(count, *own.shape[1:]) for count in (rows.start, whole.n_rows - rows.stop))
+        return _sum_over_ranks(torch.cat([before, own[: share.n_rows], after]))
+
+    return map_tensors(joined, outputs)
 
 
 def _share(batch: Batch) -> Batch:
@@ -75,12 +99,19 @@ class _ModelWithLoss(nn.Module):
         super().__init__()
         self.module, self._work = module, work
         loss = work.loss.function
+        # torch's own losses are known to be sums over rows. Another may mask some, or compare them.
+        self._may_mix_rows = isinstance(work.loss, UserLoss) and type(loss).__module__ != nn.MSELoss.__module__
         self.loss_parameters = nn.ParameterList(loss.parameters() if isinstance(loss, nn.Module) else [])
         # Any step may leave parameters out. DistributedDataParallel warns if it is told so and then finds none.
         self.spare = nn.Parameter(torch.zeros(1, device=work.device))
 
-    def forward(self, batch: Batch) -> Tensor:
-        return self._work.batch_loss(self._work.outputs(self.module, batch), batch)
+    def forward(self, whole: Batch, share: Batch, part: float) -> tuple[Tensor, float]:
+        """A loss, and its part in the batch's. part: that of the share's own loss."""
+        outputs = self._work.outputs(self.module, share)
+        needs_all = self._may_mix_rows and not whole.is_share and whole.weights is None
+        if needs_all and (joined := _outputs_of_all_ranks(outputs, whole, share)) is not None:
+            return self._work.batch_loss(joined, whole), 1 / distributed.get_world_size()
+        return self._work.batch_loss(outputs, share), part
 
 
 class DataParallelLearner(Learner):
@@ -98,7 +129,7 @@ class DataParallelLearner(Learner):
     def backward(self, batches: Sequence[Batch]) -> tuple[Tensor, int]:
         if any(p.requires_grad != was_trainable for p, was_trainable in self._trainable):
             self._wrap(self.module, self.work)
-        batches = [_unless_sliceable(batch) for batch in batches]
+        batches = [batch if _can_be_shared(batch) else for_first_rank(batch) for batch in batches]
         shares = [_share(batch) for batch in batches]
         sizes = [self.work.loss.denominator(share.targets, share.n_rows) for share in shares]
         own = [[share.n_rows, (size or 0) * (share.n_rows > 0)] for share, size in zip(shares, sizes, strict=True)]
@@ -109,7 +140,8 @@ class DataParallelLearner(Learner):
             part = 0.0 if not share.n_rows else 1.0 if size is None else size / max(denominator, 1e-300)
             with nullcontext() if place == len(shares) - 1 else self._parallel.no_sync():
                 with _WholeBatchLayers(batch, share, self.work.device):
-                    loss = self._parallel(share) * (part * rows / n_rows)
+                    loss, part = self._parallel(batch, share, part)
+                loss = loss * (part * rows / n_rows)
                 self._add_gradient(loss * distributed.get_world_size())  # The ranks' gradients are averaged.
             total_loss += loss.detach() if part else 0.0
         distributed.all_reduce(total_loss)

@@ -162,7 +162,8 @@ class Learner:
             content = to_bytes({name: _storable_state(part) for name, part in parts.items()} | {"lr": self._lr})
             return {"optimizer_bytes": content, "optimizer_length": torch.tensor(len(content))}
         # The moments, flat as the other engines hold them, and how many steps have reached each parameter.
-        states = [{} if own is None else self.optimizer.state.get(own, {}) for own in self.tensors()]
+        known: dict[Any, dict[str | None, Any]] = self.optimizer.state
+        states = [known.get(tensor, {}) for tensor in self.tensors()]
         keys, real = _MOMENTS[self.work.optimizer.method], self.work.dtype
         moments = {
             name: self.work.layout.pack([state.get(keys.get(name)) for state in states], real, self.work.device)

@@ -11,9 +11,10 @@ from fa_torch.arrays import Array
 from fa_torch.errors import UserError
 from fa_torch.models.modes import evaluating
 from fa_torch.training.engines.base import Workload
+from fa_torch.training.engines.data_parallel import from_all_ranks
 from fa_torch.training.inputs import Batch, concatenate, to_device
 from fa_torch.training.loop import Callback, TrainingLoop
-from fa_torch.training.trainer.loader import Loader, from_all_ranks
+from fa_torch.training.trainer.loader import Loader
 
 Metric = Callable[[Any, Any], Any]  # From all validation rows' outputs and targets to a number.
 

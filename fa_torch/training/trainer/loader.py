@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import distributed
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from fa_torch.arrays import Array
 from fa_torch.config.fit import FitConfig
@@ -17,17 +17,12 @@ from fa_torch.errors import UserError
 from fa_torch.storage.objects import from_bytes, to_bytes
 from fa_torch.training import batches
 from fa_torch.training.engines.base import Engine, StateDict
+from fa_torch.training.engines.data_parallel import for_first_rank, from_all_ranks
 from fa_torch.training.engines.module import ModuleEngine
-from fa_torch.training.inputs import Batch, fingerprint
+from fa_torch.training.inputs import Batch, fingerprint, tensors_in
 from fa_torch.training.schedules import Schedules
 
 _STEPS_ACROSS_RANKS = 50  # In a slice. Ranks must pause together, which their clocks cannot ensure.
-
-
-def from_all_ranks(value: Any) -> list[Any]:
-    values = [None] * distributed.get_world_size()
-    distributed.all_gather_object(values, value)
-    return values
 
 
 class Loader:
@@ -81,6 +76,14 @@ class Loader:
         seen = from_all_ranks(first and fingerprint((first[0].inputs, first[0].targets)))
         return isinstance(self._sampler, DistributedSampler) or any(own != seen[0] for own in seen)
 
+    def _may_be_time_first(self, batch: Batch) -> bool:
+        """A user's collate_fn may put the rows along axis 1, as pad_sequence does by default."""
+        source = self.source
+        if not isinstance(source, DataLoader) or source.collate_fn is default_collate or not source.batch_size:
+            return False
+        inputs = [own for own in tensors_in(batch.inputs) if own.ndim > 1]
+        return batch.n_rows != source.batch_size or any(own.shape[1] == source.batch_size for own in inputs)
+
     def for_training(self, epoch: int, device: torch.device | None) -> Iterator[Batch]:
         """device: where ranks exchange tensors, if several train together. Each then gets as many batches."""
         for sampler in (self._sampler, getattr(self.source, "batch_sampler", None)):
@@ -92,7 +95,7 @@ class Loader:
         self.set_random_state(from_all_ranks(self.random_state())[0])
         rest = iter(self)
         if not self._is_sharded(first := list(islice(rest, 1))):
-            yield from chain(first, rest)
+            yield from (for_first_rank(own) if self._may_be_time_first(own) else own for own in chain(first, rest))
             return
         if not all(from_all_ranks(bool(first))):
             raise UserError("One rank's DataLoader gave no batches. Use fewer ranks.")

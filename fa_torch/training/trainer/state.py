@@ -17,6 +17,7 @@ from fa_torch.models.modes import reinitialised
 from fa_torch.models.networks import Polynomial
 from fa_torch.study.cluster.ranks import join
 from fa_torch.training.engines.base import Engine, StateDict, Tables, Workload
+from fa_torch.training.engines.data_parallel import from_all_ranks
 from fa_torch.training.engines.module import ModuleEngine
 from fa_torch.training.inputs import Batch, fingerprint, map_tensors
 from fa_torch.training.loop import TrainingLoop
@@ -26,7 +27,7 @@ from fa_torch.training.trainer.bound_engine import BoundEngine
 from fa_torch.training.trainer.data import DataReader, is_lazy, is_loader
 from fa_torch.training.trainer.folder import FORMAT, TrainerFolder
 from fa_torch.training.trainer.history import History, validate
-from fa_torch.training.trainer.loader import Loader, from_all_ranks
+from fa_torch.training.trainer.loader import Loader
 from fa_torch.training.trainer.random_stream import RandomStream
 from fa_torch.training.trainer.settings import TrainerSettings
 

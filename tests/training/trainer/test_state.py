@@ -334,6 +334,17 @@ def fit_bags(**keys):
     unfreeze = [lambda _: model.requires_grad_()]
     return fa_torch.Trainer(model, "cross_entropy", epochs=3, callbacks=unfreeze, **keys).fit([batch])
 check(fit_bags(), fit_bags(distributed=False))
+
+def masked(outputs, targets):
+    return nn.functional.cross_entropy(outputs, targets, ignore_index=0)
+keys = {"loss": masked, "batch_size": 8, "valid": (x[:9], y[:9])}
+check(fit((x, y), **keys), fit((x, y), distributed=False, **keys))
+
+def fit_time_first(**keys):
+    torch.manual_seed(1)
+    loader = DataLoader(x, 4, collate_fn=lambda rows: [nn.utils.rnn.pad_sequence(rows)] * 2)
+    return fa_torch.Trainer(nn.GRU(5, 5), lambda a, b: (a[0] - b).square().mean(), epochs=2, **keys).fit(loader)
+check(fit_time_first(), fit_time_first(distributed=False))
 print("agreed")
 """
 
