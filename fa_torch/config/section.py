@@ -124,7 +124,9 @@ class ClusterConfig(Section):
 
 class SearchConfig(Section):
     samples: Count | None = key(
-        None, "How many settings to draw from the sweep's sampled ranges. By default, 27.", le=limits.SETTINGS
+        None,
+        "How many settings to draw from the sweep's sampled ranges. By default 27, or as many as `minutes` allows.",
+        le=limits.SETTINGS,
     )
     halving: Annotated[int, Field(ge=2), BeforeValidator(_as_whole)] | None = key(
         None, "Successive halving: at each rung, the best one in this many settings goes on. 3 is usual."

@@ -90,7 +90,10 @@ def _plot(axes: Axes, plot: Plot) -> None:
         longest = max(len(label) for _, label in labelled)
         n_columns = max(1, 84 // (longest + 6))
         below: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17), "ncols": n_columns}
-        crowded = len(labelled) > 5 or longest > 35
+        starred = any(
+            series.style == "star" for series in plot.series
+        )  # Inside, the legend's star would pass for a point.
+        crowded = len(labelled) > 5 or longest > 35 or starred
         axes.legend(*zip(*labelled, strict=True), framealpha=0.7, edgecolor="none", **(below if crowded else {}))
         if crowded:
             axes.figure.figure.set_figheight(4 + 0.16 * -(-len(labelled) // n_columns))

@@ -1,6 +1,7 @@
 """Is the winner really better? Each setting's paired difference from it, in numbers and in words."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from fa_torch.arrays import Array
 from fa_torch.report.elements import number
 from fa_torch.study.intervals import Bounds, Estimate, PairedScores, paired_difference
 
-_MOST_NAMED = 3
+_NAMES_LENGTH = 130  # Characters of the headline.
 TIED_MARK = "≈"
 
 
@@ -52,8 +53,9 @@ def in_words(labels: Sequence[str], differences: Sequence[Estimate], over: str, 
         label, nearest = known[0]
         whom = f"the other {noun}" if len(known) == 1 else f"all {len(known):,} other {noun}s"
         return f"Paired over {over}, the best beats {whom}. The next, {label}, differs by {cell(nearest)}."
-    named = "; ".join(tied[:_MOST_NAMED])
-    if len(tied) > _MOST_NAMED:
-        named += f"; and {len(tied) - _MOST_NAMED:,} more, marked {TIED_MARK} in the table"
+    n_named = max(1, sum(length <= _NAMES_LENGTH for length in accumulate(map(len, tied))))
+    named = "; ".join(tied[:n_named])
+    if len(tied) > n_named:
+        named += f"; and {len(tied) - n_named:,} more, marked {TIED_MARK} in the table"
     count = f"{len(tied):,} {noun}{'s' * (len(tied) > 1)}"
     return f"Paired over {over}, {count} cannot be told from the best: {named}."

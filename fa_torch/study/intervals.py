@@ -129,11 +129,14 @@ def paired_difference(
     Both hold scores on the same n folds, seeds or rows. A pair with a NaN is left out, and one pair gives no interval.
     overlap: for folds, validation rows over training rows, which is 1 / (n - 1) in cross-validation. Folds share
         training rows, so the mean's variance is s² (1/n + overlap) and not s²/n (Nadeau and Bengio 2003).
-    n_candidates: if the reference was picked for having the best mean, from how many.
+    n_candidates: if the reference was picked for having the best mean, from how many. The interval is then the wider
+        of those that the overlap and the picking call for. Each errs on the wide side, and both at once cover 99%.
     """
     with np.errstate(invalid="ignore"):
         mean, variance, count = _moments(samples - reference)
     counts, indices = np.unique(count, return_inverse=True)
     critical = np.array([_critical_value(n - 1, n_candidates) for n in counts.tolist()])[indices].reshape(count.shape)
     with np.errstate(all="ignore"):
-        return mean, critical * np.sqrt(variance * (1 / count + overlap))
+        return mean, np.maximum(
+            margin_of(variance * (1 + count * overlap), count), critical * np.sqrt(variance / count)
+        )

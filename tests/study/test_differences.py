@@ -98,9 +98,9 @@ def test_policies_are_paired_over_logged_rounds_within_a_run_and_between_runs(tr
 
 
 def test_many_equal_settings_are_named_briefly(train):
-    run = train(**ADS, agent={"name": "ucb"}, sweep={"agent.alpha": {"uniform": [1, 1.001]}}, search={"samples": 9})
-    assert "8 settings cannot be told from the best" in headline(run) and "and 5 more" in headline(run)
-    assert sorted([run.summary["best"]["index"], *run.summary["tied"]]) == list(range(9))
+    run = train(**ADS, agent={"name": "ucb"}, sweep={"agent.alpha": {"uniform": [1, 1.001]}}, search={"samples": 30})
+    assert "29 settings cannot be told from the best" in headline(run) and len(read_page(run.path).headline[-1]) < 260
+    assert sorted([run.summary["best"]["index"], *run.summary["tied"]]) == list(range(30))
 
 
 def test_one_seed_gives_differences_without_intervals_and_says_so(train):

@@ -37,3 +37,10 @@ def test_intervals_from_the_winner_of_equal_settings_cover_zero_95_times_in_100(
     ranked = np.take_along_axis(scores, order[:, :, None], axis=1)
     mean, margin = paired_difference(ranked[:, 1:], ranked[:, :1], n_candidates=n_settings)
     assert np.mean(mean <= margin) == pytest.approx(0.95, abs=0.012)
+
+
+def test_the_constant_for_the_best_of_many_is_dunnetts():
+    samples = np.array([-1.0, 1] * 5)  # Nine degrees of freedom, and a standard error of 1/3.
+    critical = 3 * paired_difference(samples, np.zeros(10), n_candidates=6)[1]
+    others = stats.multivariate_t(shape=(1 + np.eye(5)) / 2, df=9, seed=0)
+    assert others.cdf(np.full(5, critical)) == pytest.approx(1 - 0.05 * 5 / 6, abs=1e-3)
