@@ -85,6 +85,6 @@ def show(page: Page) -> None:
     for row in rows:
         table.add_row(*map(Text, row))
     if len(page.ranking.rows) > _SHOWN_ROWS or header != page.ranking.header:
-        table.caption = "results.csv has the rest."
+        table.caption = "results.csv has the rest." if header[0] == "rank" else "The page has the rest."
     console.print(table)
     print(*page.headline, sep="\n")

@@ -16,6 +16,7 @@ from fa_torch.study.intervals import Bounds, PairedScores, block_means
 
 # A root or a ratio is not a mean over folds, and these rank models as the squared error does.
 _PAIRED_AS = {"valid_rmse": "valid_mse", "valid_r2": "valid_mse"}
+_SAME_SPLITS = " On one table, give both the same seed, validation.folds and validation.test_fraction."
 _SHARES = ("accuracy", "auc", "precision", "recall")  # The ends of the names of metrics that lie in [0, 1].
 
 
@@ -96,9 +97,8 @@ def _pairable(runs: Sequence[Run], metric: str) -> tuple[dict[int, _Scored], lis
         for place in (place for place in alike if alike[place] != first):
             own = scored.pop(place).conditions
             what = next(name for name in wanted | own if own.get(name) != wanted.get(name))
-            reasons.append(
-                f"{runs[place].path} cannot be compared in pairs with {runs[first].path}: they differ in their {what}."
-            )
+            pair = f"{runs[place].path} cannot be compared in pairs with {runs[first].path}"
+            reasons.append(f"{pair}: they differ in their {what}.{_SAME_SPLITS if what in ('rows', 'folds') else ''}")
     return scored, reasons
 
 
