@@ -26,3 +26,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if close := get_close_matches(word, names, n=1, cutoff=0.75):
         return f"Did you mean {close[0]}?"
     return f"Choose from {', '.join(names[:24])}{', ...' if len(names) > 24 else '.'}"
+
+
+class OutOfTime(Exception):
+    """The time budget has run out in the middle of a stage."""

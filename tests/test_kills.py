@@ -66,6 +66,7 @@ print(resumed)
 """
 CASES = {
     "networks": [CONFIGS / "wdbc_mlp.yaml", "fit.epochs=100", "seeds=2"],
+    "halving": [CONFIGS / "wdbc_mlp.yaml", "fit.epochs=200", "seeds=2", "search.halving=2"],
     "exact solvers": [CONFIGS / "lecture" / "lasso_path.yaml", "data.size=20000", "validation.folds=20"],
     "linear bandits": [CONFIGS / "bandits" / "linear.yaml", "seeds=10", "rounds=3000"],
     "neural bandits": [CONFIGS / "bandits" / "neural.yaml", "seeds=2", "rounds=2000"],

@@ -1,6 +1,7 @@
 """A stack of agents that play an environment, and their cumulative regret."""
 
 import time
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -37,13 +38,19 @@ def _add_up(expected: Array, rewards: Array, arms: Array, done: int, steps: Arra
         sums[m, 0], sums[m, 1] = regret, reward
 
 
+def _curve_rounds(rounds: int) -> Array:
+    return np.unique(-(-np.arange(1, _POINTS + 1) * rounds // _POINTS))
+
+
 class Simulation:
+    _state_bytes: int | None = 0
+
     def __init__(self, agent: BanditAgent, environment: BanditEnvironment, seconds: float, saved: list[int]) -> None:
         """seconds: a guess at one member's round. saved: the members whose agents the outcome holds."""
         self._agent, self._environment, self._saved = agent, environment, saved
         self.device, self.engine = torch.device(agent.spec.device), agent.engine
         self._rounds, self._done, count = agent.spec.rounds, 0, len(agent.seeds)
-        self._steps = np.unique(-(-np.arange(1, _POINTS + 1) * self._rounds // _POINTS))
+        self._steps = _curve_rounds(self._rounds)
         self._sums, self._points = np.zeros((count, 2)), np.zeros((count, 2, len(self._steps)))
         self._seconds = seconds * count + (1e-4 if agent.lockstep else 0.0)
         self._chunk = max(16, _CHUNK_VALUES // (len(environment.inputs) + 2 * len(environment.arms)))
@@ -91,10 +98,26 @@ class Simulation:
         self._sums[:], self._points[:], self._agent.streams[:] = state["sums"], state["points"], state["streams"]
         self._agent.restore(unnest("agent", state))
 
+    def continue_from(self, states: Sequence[State]) -> None:
+        """The curves' earlier points are interpolated between those of the shorter run."""
+        stacked = {name: np.array([state[name] for state in states]) for name in states[0]}
+        logged = np.append(0, _curve_rounds(int(stacked["done"][0])))
+        points = [[np.interp(self._steps, logged, np.append(0, own)) for own in both] for both in stacked["points"]]
+        self.restore(stacked | {"points": np.array(points)})
+
+    def end_at(self, stop: int | None, most_bytes: int | None) -> None:
+        """UCB's widths and the size of a network's replay depend on the number of rounds, so they cannot go on."""
+        self._state_bytes = 0 if self._agent.configs[0].name in ("ucb", "neural") else most_bytes
+
     def outcome(self) -> State:
         regret, reward = self._sums.T
         outcome = {"regret": regret.copy(), "reward": reward / self._rounds, "diverged": self._agent.diverged()}
         learned = self._agent.state() if self._saved else {}
         for m in self._saved:
             outcome |= nest(f"agent{m}", {name: array[m : m + 1].copy() for name, array in learned.items()})
+        if self._state_bytes and sum(values.nbytes for values in self.state().values()) <= self._state_bytes:
+            count = len(self._sums)
+            outcome |= nest(
+                "state", self.state() | {"done": np.full(count, self._done), "extendable": np.ones(count, bool)}
+            )
         return outcome

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from fa_torch.arrays import unnest
+from fa_torch.arrays import State, nest, unnest
 from fa_torch.bandits.agents.base import BanditSpec, MemberCost, stack_shape
 from fa_torch.bandits.agents.factory import agent_class, make_agent
 from fa_torch.bandits.agents.saved import SavedAgent
@@ -34,9 +34,10 @@ _STACK_MEMBERS = {"cpu": 256, "cuda": 4096}
 
 class BanditTask(Task[BanditConfig]):
     step_name = "round"
+    length_keys, winner_only = ("rounds",), ("agent",)
 
     def __init__(self, study: Study[BanditConfig], frame: "pd.DataFrame | None") -> None:
-        super().__init__(study)
+        super().__init__(study, frame)
         known: dict[str, BanditEnvironment] = {}
         self._environments: list[BanditEnvironment] = []
         self._specs: list[BanditSpec] = []
@@ -91,6 +92,14 @@ class BanditTask(Task[BanditConfig]):
         saved = [m for m, member in enumerate(own) if member.seed == self.config.seed]
         return Simulation(agent, self._environments[setting], self._costs[setting].round_seconds, saved)
 
+    def take(self, outcome: State, rows: list[int]) -> State:
+        taken = {name: values[rows] for name, values in outcome.items() if not name.startswith("agent")}
+        with_agents = {name.partition("/")[0] for name in outcome}
+        for new, old in enumerate(rows):
+            if f"agent{old}" in with_agents:
+                taken |= nest(f"agent{new}", unnest(f"agent{old}", outcome))
+        return taken
+
     def score(self, finished: list[StackResult]) -> Scores:
         metrics = {name: self.collect(finished, name) for name in self.config.metrics()}
         return self.over_seeds(metrics, self.collect(finished, "diverged") > 0)
@@ -112,6 +121,8 @@ class BanditTask(Task[BanditConfig]):
         idle = keys.idle_keys(config, config.unused())
         agent = {name: v for name, v in keys.values(config.agent, "agent.").items() if name not in idle}
         state = unnest(f"agent{stack.members.index(place)}", stack.outcome)
+        # A grown study has kept only its earlier winner's agent.
+        state = state or unnest("agent0", results.train_stack("agent", lambda: self.build([place])))
         found = self._environments[best]
         SavedAgent(agent, found.inputs, found.arms, config.rounds, state).write(results.folder)
         curves.write_parquet(self, results.stacks, results.folder / "curves.parquet")

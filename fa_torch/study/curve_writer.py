@@ -21,8 +21,14 @@ from fa_torch.study.task import Task
 
 
 class CurveWriter:
-    def __init__(self, folder: Path, task: Task[Any], indices: Iterable[int], worker: int = 0) -> None:
-        """indices: the members that this process reports. A setting that others share goes under partial/."""
+    def __init__(
+        self, folder: Path, task: Task[Any], indices: Iterable[int], worker: int = 0, is_final: bool = True
+    ) -> None:
+        """indices: the members that this process reports. A setting that others share goes under partial/.
+
+        is_final: false for a stage of a longer study, whose curves are only to be watched while it runs.
+        """
+        self.is_final = is_final
         self._root, self._task, self._worker = folder / "tensorboard", task, worker
         self._expected = Counter(task.members[index].setting for index in indices)
         self._sizes = Counter(member.setting for member in task.members)

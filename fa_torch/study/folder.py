@@ -28,19 +28,54 @@ if TYPE_CHECKING:
 
     from fa_torch.study.task import Task
 
-FORMAT = 1
+FORMAT = 1  # Of summary.json.
+RECORD_FORMAT = 2  # Of study.json. In format 1, `stacks` was never empty, and there was no growth.
+GROWING = ".growing"  # The subfolder in which a finished run's larger study trains.
 _WAIT_SECONDS = 120
 # What a study writes. study.json, which marks them as the study's, comes last, so that it is removed last.
 _OWNED = (
     *("summary.json", "config.yaml", "results.csv", "members.csv", "coefficients.csv", "out_of_fold.csv"),
     *("blocks.csv", "curves.parquet", "report.html", "report.json", "model", "figures", "tensorboard", "checkpoints"),
-    "study.json",
+    *("members.safetensors", GROWING, "study.json"),
 )
 
 
 def as_started(folder: Path, task: "Task[Any]") -> "Task[Any]":
-    """The task with the defaults of the version that started the folder's run, if it holds one."""
-    return task.as_started(read_record(folder)[0]["keys"]) if (folder / "study.json").is_file() else task
+    """The task with the splits, and the defaults of the version, that started the folder's run, if it holds one."""
+    if not (folder / "study.json").is_file():
+        return task
+    record, unset = read_record(folder)[0], {name for name, value in task.study.identity.items() if value is None}
+    task = task.as_started(record["keys"])
+    task = task.with_keys({name: value for name, value in record.get("frozen", {}).items() if name in unset})
+    task.started_in_format_1 = record["format"] == 1
+    return task
+
+
+def home_folder(folder: Path) -> Path:
+    """Where the files of the study that trains in this folder will end up."""
+    return folder.parent if folder.name == GROWING else folder
+
+
+def working_folder(folder: Path) -> Path:
+    """Where the run's unfinished study trains, if it has one."""
+    return folder / GROWING if (folder / GROWING / "study.json").is_file() else folder
+
+
+def adopt_growth(folder: Path) -> None:
+    """If the larger study is finished, put its files in place of the run's. After a kill, another call goes on."""
+    grown, replaced = folder / GROWING, folder / GROWING / "replaced"
+    if not (grown / "summary.json").is_file():
+        return
+    if not replaced.exists():  # Set the old files aside first, because the larger study may not have one of each.
+        (aside := grown / "aside").mkdir(exist_ok=True)
+        for name in _OWNED:
+            if name not in (GROWING, "study.json") and (folder / name).exists():
+                (folder / name).replace(aside / name)
+        aside.rename(replaced)
+    for name in reversed(_OWNED):  # summary.json is last.
+        if name != "checkpoints" and (grown / name).exists():
+            (grown / name).replace(folder / name)
+    shutil.rmtree(grown)
 
 
 def default_folder(task: "Task[Any]") -> Path:
@@ -65,6 +100,19 @@ def default_folder(task: "Task[Any]") -> Path:
 
 def is_finished(folder: Path) -> bool:
     return (folder / "summary.json").is_file() and (folder / "study.json").is_file()
+
+
+class AnotherStudy(UserError):
+    """The folder holds a study that is not this one."""
+
+
+def another_study(folder: Path, name: str, before: Any, now: Any, advice: str = "") -> AnotherStudy:
+    change = f"{name} was {text.inline(before)} and is now {text.inline(now)}. {advice}".strip()
+    return AnotherStudy(f"{folder} holds another study: {change} Choose another --out, or remove that folder.")
+
+
+def changed_data(folder: Path) -> AnotherStudy:
+    return AnotherStudy(f"the data or your own module has changed since {folder} was started. Choose another --out.")
 
 
 class FolderLocked(UserError):
@@ -109,7 +157,7 @@ def is_held(folder: Path, name: str) -> bool:
 def read_record(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """study.json, and the config's keys that it holds."""
     path, remedy = folder / "study.json", f"If it is your own file, choose another folder. Otherwise: {RESTORE}"
-    record = read_json(path, FORMAT, remedy)
+    record = read_json(path, RECORD_FORMAT, remedy)
     try:
         fields = {"identity": str, "keys": list, "settings": str, "data": str, "stacks": list}
         if wrong := [name for name, kind in fields.items() if not isinstance(record.get(name), kind)]:
@@ -127,7 +175,7 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _moved_modules(before: dict[str, Any], study: Study[Any], fingerprint: str) -> dict[str, str]:
+def moved_modules(before: dict[str, Any], study: Study[Any], fingerprint: str) -> dict[str, str]:
     """The earlier import path of each of the user's modules that has moved since."""
     earlier, moved = {path for path in _strings(before) if os.path.isabs(path)}, dict[str, str]()
     for now in {code.name for code in named_code(study) if os.path.isabs(code.name)} - earlier:
@@ -140,13 +188,13 @@ def _moved_modules(before: dict[str, Any], study: Study[Any], fingerprint: str) 
     return moved
 
 
-def _renamed(value: Any, names: dict[str, str]) -> Any:
+def renamed(value: Any, names: dict[str, str]) -> Any:
     if not names:
         return value
     if isinstance(value, dict):
-        return {key: _renamed(item, names) for key, item in value.items()}
+        return {key: renamed(item, names) for key, item in value.items()}
     if isinstance(value, list):
-        return [_renamed(item, names) for item in value]
+        return [renamed(item, names) for item in value]
     return names.get(value, value) if isinstance(value, str) else value
 
 
@@ -159,17 +207,14 @@ def check_same(folder: Path, study: Study[Any], fingerprint: str) -> dict[str, A
     record, before = read_record(folder)
     if not record["data"]:  # Version 0.1 recorded no hash of an environment's module.
         fingerprint = ""
-    moved = _moved_modules(before, study, fingerprint)
-    now = _renamed(study.identity, moved)
+    moved = moved_modules(before, study, fingerprint)
+    now = renamed(study.identity, moved)
     # A key that only one side has came with a newer version, or follows from a key that differs.
-    for name in ["sweep", *(name for name in now if name in before)]:
+    for name in ["sweep", "search.halving", "search.minutes", *(name for name in now if name in before)]:
         if text.inline(before.get(name)) != text.inline(now.get(name)):
-            raise UserError(
-                f"{folder} holds another study: {name} was {text.inline(before.get(name))} and is now "
-                f"{text.inline(now.get(name))}. Choose another --out, or remove that folder."
-            )
+            raise another_study(folder, name, before.get(name), now.get(name))
     if record["settings"] != _settings_hash(study, record["keys"], moved):
-        raise UserError(f"{folder} holds a study with other settings. Choose another --out, or remove that folder.")
+        raise AnotherStudy(f"{folder} holds a study with other settings. Choose another --out, or remove that folder.")
     if record["data"] != fingerprint and "trust_recorded" not in record:  # A key that version 0.1 lacked.
         remedy = "It is finished, and still loads" if is_finished(folder) else "Finish it with version 0.1"
         raise UserError(
@@ -179,7 +224,7 @@ def check_same(folder: Path, study: Study[Any], fingerprint: str) -> dict[str, A
             f"the folder is left as it was. {remedy}. To train on the data as it is read now, choose another --out."
         )
     if record["data"] != fingerprint:
-        raise UserError(f"the data or your own module has changed since {folder} was started. Choose another --out.")
+        raise changed_data(folder)
     return record
 
 
@@ -187,15 +232,22 @@ def _settings_hash(study: Study[Any], names: list[str], moved: dict[str, str]) -
     """Covers what `identity` cannot: keys whose defaults differ between settings."""
     from xxhash import xxh3_128_hexdigest
 
-    flats = (_renamed(setting.values(), moved) for setting in study.settings)
+    flats = (renamed(setting.values(), moved) for setting in study.settings)
     return xxh3_128_hexdigest(repr([[flat.get(name) for name in names] for flat in flats]).encode())
 
 
-def start(folder: Path, study: Study[Any], fingerprint: str, stacks: list[list[int]]) -> None:
-    names = list(study.settings[0].values())
+def start(folder: Path, study: Study[Any], fingerprint: str, further: dict[str, Any]) -> None:
+    """further: the record's `stacks`, and after a growth the first start's `keys`, `frozen` and `grown_from`."""
+    names = further.get("keys") or list(study.settings[0].values())
     record = {"identity": text.dump(study.identity), "keys": names, "settings": _settings_hash(study, names, {})}
-    rest = {"data": fingerprint, "stacks": stacks, "trust_recorded": remember_study(study)}
-    write_text(folder / "study.json", json.dumps({"format": FORMAT, **record, **rest}))
+    rest = {"data": fingerprint, "trust_recorded": remember_study(study)}
+    write_text(folder / "study.json", json.dumps({"format": RECORD_FORMAT, **record, **rest, **further}))
+
+
+def record_allowed(folder: Path, study: Study[Any]) -> None:
+    """Note which study the time budget allowed. It is the one that config.yaml states, and that may grow."""
+    write_text(folder / "study.json", json.dumps(read_record(folder)[0] | {"allowed": text.dump(study.identity)}))
+    write_config(folder, study)
 
 
 def write_config(folder: Path, study: Study[Any]) -> None:

@@ -1,7 +1,7 @@
 """A member is one model: a setting, a seed and a fold. Its ID is a hash of those three."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -19,12 +19,20 @@ class Member(NamedTuple):
     fold: int | None = None
 
 
-def _canonical_form(setting: Setting[C]) -> str:
+class Lineage(NamedTuple):
+    """Names a member whatever the length of its training, in every study that it is part of."""
+
+    setting: str  # A hash.
+    seed: int
+    fold: int | None
+
+
+def _canonical_form(setting: Setting[C], ignored: Container[str]) -> str:
     """The keys that decide a member's result and differ from their defaults, so that a new key changes no ID."""
     schema, stated = type(setting.config), dict[str, object]()
     fields = keys.fields(schema)
     for name, value in keys.values(setting.config).items():
-        if value == fields[name].default or name in ("seeds", "select"):
+        if value == fields[name].default or name in ignored or name.partition(".")[0] in ("seeds", "select", "search"):
             continue
         if trait(fields[name], "refers") == "import":  # A module may move, and so may a file that is not swept.
             stated[name] = PurePath(value).name, source_hash(value)
@@ -33,10 +41,19 @@ def _canonical_form(setting: Setting[C]) -> str:
     return ascii(sorted(stated.items()))
 
 
+def lineages(
+    settings: Sequence[Setting[C]], members: Sequence[Member], ignored: Container[str], lengths: Sequence[object]
+) -> list[Lineage]:
+    """ignored: keys to leave out of the hash. lengths: by setting, what tells apart those that differ only in these."""
+    seen, hashes = Counter[object](), []
+    for setting, length in zip(settings, lengths, strict=True):
+        form = _canonical_form(setting, ignored)
+        hashes.append(xxh3_128_hexdigest(f"{form} {seen[form, length]}".encode()))
+        seen[form, length] += 1  # Two folders may hold modules of the same name and text.
+    return [Lineage(hashes[setting], seed, fold) for setting, seed, fold in members]
+
+
 def member_ids(settings: Sequence[Setting[C]], members: Sequence[Member]) -> list[str]:
     """Distinct IDs that depend neither on the other settings nor on the keys that may change on resuming."""
-    seen, hashes = Counter[str](), []
-    for form in map(_canonical_form, settings):
-        hashes.append(xxh3_128_hexdigest(f"{form} {seen[form]}".encode()))
-        seen[form] += 1  # Two folders may hold modules of the same name and text.
-    return [xxh3_128_hexdigest(f"{hashes[setting]} {seed} {fold}".encode()) for setting, seed, fold in members]
+    found = lineages(settings, members, (), [None] * len(settings))
+    return [xxh3_128_hexdigest(f"{setting} {seed} {fold}".encode()) for setting, seed, fold in found]

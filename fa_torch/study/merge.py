@@ -1,9 +1,10 @@
 """From finished stacks to a finished run folder."""
 
 import platform
+import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,36 +18,36 @@ from fa_torch.study import curves as regroup
 from fa_torch.study import overview, ranking
 from fa_torch.study.checkpoints import Checkpoints
 from fa_torch.study.curve_writer import CurveWriter
-from fa_torch.study.folder import FORMAT
+from fa_torch.study.folder import FORMAT, record_allowed
+from fa_torch.study.halving import RaceResult
 from fa_torch.study.intervals import with_interval
-from fa_torch.study.results import StackResult
-from fa_torch.study.scheduler import StackScheduler
-from fa_torch.study.task import StudyResults, Task
+from fa_torch.study.stages import Stages
+from fa_torch.study.task import StudyResults
 
 
 class NoResult(UserError):
     """The study ran, and nothing of it is worth keeping."""
 
 
-def merge(
-    task: Task[Any],
-    folder: Path,
-    finished: list[StackResult],
-    scheduler: StackScheduler,
-    curve_writer: CurveWriter,
-    started: float,
-) -> None:
-    scores = task.score(finished)
+def merge(result: RaceResult, folder: Path, stages: Stages, remarks: list[str], started: float) -> None:
+    """remarks: on how the study was searched, for the headline."""
+    task, finished, scheduler = result.task.only(sorted(result.wanted)), result.stacks, stages.scheduler
+    if (curve_writer := stages.curve_writer) is None:
+        shutil.rmtree(folder / "tensorboard", ignore_errors=True)
+        curve_writer = CurveWriter(folder, task, range(len(task.members)))
+    scores = replace(task.score(finished), stopped_at=result.stopped_at)
     if scores.diverged.all() and (remedy := task.remedy(finished)):
         raise NoResult(f"Every member diverged. {remedy}")
     order = ranking.rank(task, scores)
     select, best = task.study.select, scores.settings[order[0]]
     if len(order) > 1 and not scores.diverged.all() and (select not in best or np.isnan(best[select].value)):
         raise NoResult(f"select: {select} is undefined for every setting on these rows. Select by another metric.")
-    conclusion = task.conclude(StudyResults(order[0], scores, finished, folder, scheduler.train_extra))
+    grown = "grown_from" in stages.record
+    conclusion = task.conclude(StudyResults(order[0], scores, finished, folder, scheduler.train_extra, grown))
     comparison = ranking.compare_with_winner(task, scores, order, task.paired_scores(finished, scores))
-    conclusion.headline += comparison.headline
+    conclusion.headline += comparison.headline + remarks
     ranking.write_tables(task, scores, order, comparison, conclusion.metrics, folder)
+    stages.trained.write(result.task, order[0], folder)
 
     curves = regroup.by_setting(task, finished)
     table = ranking.ranked_table(task, scores, order, comparison, conclusion.shown)
@@ -92,5 +93,7 @@ def merge(
         "seconds": round(time.monotonic() - started, 3),
         "versions": versions | {"python": platform.python_version()},
     }
+    if stages.study.config.search.minutes:
+        record_allowed(folder, task.study)
     write_json(folder / "summary.json", summary)
     Checkpoints(folder).remove()

@@ -1,62 +1,88 @@
 """Run a study of any task in its folder: plan, train, merge."""
 
-from contextlib import ExitStack
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from fa_torch.devices import choose_device
 from fa_torch.errors import UserError
 from fa_torch.study import folder as folders
-from fa_torch.study.checkpoints import Checkpoints, Plan, name_stacks
+from fa_torch.study import growth, halving
+from fa_torch.study.checkpoints import Checkpoints, Plan
 from fa_torch.study.cluster.ranks import Ranks, join
-from fa_torch.study.curve_writer import CurveWriter
 from fa_torch.study.folder import Run
 from fa_torch.study.merge import NoResult, merge
 from fa_torch.study.progress import ProgressListener
-from fa_torch.study.scheduler import StackScheduler
+from fa_torch.study.stages import Stages
 from fa_torch.study.task import Task
+from fa_torch.study.time_budget import TimeBudget
 
 
-def prepare(task: Task[Any], folder: Path, workers: int) -> Plan | None:
-    """The plan, which the first start fixes. None if the study is finished. The caller holds the folder."""
-    record = folders.check_same(folder, task.study, task.fingerprint)
-    if record is not None and folders.is_finished(folder):
-        return None
-    if record is None:
-        record = {"stacks": task.plan(workers)}
-        folders.start(folder, task.study, task.fingerprint, record["stacks"])
+def is_done(folder: Path, task: Task[Any]) -> bool:
+    """Whether the folder holds this study, finished. It may be read-only by then, so nothing is written."""
+    return folders.is_finished(folder) and growth.growth_of(folder, folders.as_started(folder, task)) is None
+
+
+def prepare(task: Task[Any], folder: Path, workers: int) -> Path | None:
+    """Start the study unless it has been started, and return where it trains. None if it is finished.
+
+    The caller holds the folder.
+    """
+    folders.adopt_growth(folder)
+    task, further = folders.as_started(folder, task), dict[str, Any]()
+    if folders.is_finished(folder):
+        if (grown := growth.growth_of(folder, task)) is None:
+            return None
+        (task, further), folder = grown, folder / folders.GROWING
+        resumes = None
+        with suppress(UserError):
+            resumes = folders.check_same(folder, task.study, task.fingerprint)
+        if not resumes and folder.exists():  # The user has given up one growth for another.
+            shutil.rmtree(folder)
+    if folders.check_same(folder, task.study, task.fingerprint) is None:
+        is_plain = not (further or task.config.search.halving or task.config.search.minutes)
+        folders.start(
+            folder, task.study, task.fingerprint, {"stacks": task.plan(workers) if is_plain else []} | further
+        )
     folders.write_config(folder, task.study)
-    return name_stacks(record["stacks"])
+    return folder
 
 
-def unfinished(folder: Path, plan: Plan) -> list[str]:
-    checkpoints = Checkpoints(folder)
-    return [name for name in plan if checkpoints.progress(name) < 1]
+def first_plan(task: Task[Any], stages: Stages, workers: int) -> Plan:
+    """The stacks that can be trained before anything is decided. A time budget begins with a decision."""
+    return {} if task.config.search.minutes else stages.plan(task, halving.first_stage(task), workers)
 
 
-def train_share(
-    task: Task[Any], folder: Path, share: Plan, worker: int, listener: ProgressListener, ranks: Ranks
-) -> None:
-    """Finish some of the stacks, and leave their outcomes in the folder for whoever merges."""
-    curve_writer = CurveWriter(folder, task, (index for members in share.values() for index in members), worker)
-    scheduler = StackScheduler(task, folder, curve_writer, listener, ranks)
-    scheduler.train(share)
-    scheduler.save()
-
-
-def train_and_merge(task: Task[Any], folder: Path, plan: Plan, listener: ProgressListener, started: float) -> None:
-    """Finish whatever is left of the plan, and write the results."""
-    curve_writer = CurveWriter(folder, task, range(len(task.members)))
-    scheduler = StackScheduler(task, folder, curve_writer, listener, Ranks())
+@contextmanager
+def _saving_or_clearing(folder: Path, stages: Stages, alone: bool) -> Iterator[None]:
     try:
-        merge(task, folder, scheduler.train(plan), scheduler, curve_writer, started)
+        yield
     except UserError as error:
-        if isinstance(error, NoResult) or not Checkpoints(folder).exist():
+        if alone and (isinstance(error, NoResult) or not Checkpoints(folder).exist()):
             folders.clear(folder)
         raise
     except KeyboardInterrupt:
-        scheduler.save()
+        stages.scheduler.save()
         raise
+
+
+def train_and_merge(task: Task[Any], folder: Path, stages: Stages, ranks: Ranks, started: float) -> None:
+    """Finish whatever is left of the study, and write the results."""
+    with _saving_or_clearing(folder, stages, ranks.size == 1):
+        budget = TimeBudget(task, stages, folder, ranks, started) if task.config.search.minutes else None
+        result = budget.race() if budget else halving.race(task, stages)
+    result.task.data_parallel = False  # What is left is rank 0's alone.
+    remarks = halving.describe(result) + (budget.describe() if budget else [])
+    remarks += growth.describe(stages, len(result.wanted))
+
+    def finish() -> None:
+        with _saving_or_clearing(folder, stages, True):
+            merge(result, folder, stages, remarks, started)
+        folders.adopt_growth(folders.home_folder(folder))
+
+    ranks.from_main(finish)
 
 
 def _is_data_parallel(task: Task[Any], ranks: Ranks) -> bool:
@@ -71,36 +97,33 @@ def run(task: Task[Any], out: Path | None, listener: ProgressListener, started: 
     ranks = join(task.config.device)
     listener = listener if ranks.is_main else ProgressListener()
     data_parallel = _is_data_parallel(task, ranks)
-    folder = ranks.from_main(lambda: out or folders.default_folder(task))
-    task = folders.as_started(folder, task)
-    task.data_parallel = data_parallel
+    workers = 1 if data_parallel else ranks.size
+    home = ranks.from_main(lambda: out or folders.default_folder(task))
     if ranks.maximum(ranks.from_main(lambda: task.fingerprint) != task.fingerprint):
         raise UserError("the ranks have read different data. Seed any generator of its own that your code draws from.")
     with ExitStack() as held:
 
-        def open_folder() -> tuple[Plan | None, list[str]]:
-            if folders.is_finished(folder):  # It may be read-only by now.
-                return prepare(task, folder, 1), []
-            held.enter_context(folders.locked(folder))
-            plan = prepare(task, folder, 1 if task.data_parallel else ranks.size)
-            return plan, unfinished(folder, plan or {})
+        def open_folder() -> Path | None:
+            if is_done(home, task):
+                return None
+            held.enter_context(folders.locked(home))
+            return prepare(task, home, workers)
 
-        plan, todo = ranks.from_main(open_folder)
-        if plan is None:
-            listener.note(f"{folder} already holds this study, finished.")
-            return Run(folder)
+        if (folder := ranks.from_main(open_folder)) is None:
+            listener.note(f"{home} already holds this study, finished.")
+            return Run(home)
+        task = folders.as_started(folder, task)
+        task.data_parallel = data_parallel
+        stages = Stages(task, folder, listener, ranks)
         for note in task.notes:
             listener.note(note)
-        verb = "Resuming" if Checkpoints(folder).exist() else "Training"
-        listener.note(f"{verb} {task.describe()} in {folder}")
+        verb, minutes = "Resuming" if Checkpoints(folder).exist() else "Training", task.config.search.minutes
+        listener.note(f"{verb} {f'for about {60 * minutes:,.0f} seconds' if minutes else task.describe()} in {home}")
+        if folder != home:
+            ranks.from_main(lambda: first_plan(task, stages, workers))
+            listener.note(*growth.describe(stages, len(task.members)))
         if ranks.size > 1:
             listener.note(f"{ranks.size} ranks share {'each minibatch' if task.data_parallel else 'out the members'}.")
         listener.opened(folder)
-        if ranks.size > 1:
-            share = todo if task.data_parallel else todo[ranks.rank :: ranks.size]
-            peers = ranks if task.data_parallel else Ranks()
-            train_share(task, folder, {name: plan[name] for name in share}, ranks.rank, listener, peers)
-            ranks.barrier()
-            task.data_parallel = False  # What is left is rank 0's alone.
-        ranks.from_main(lambda: train_and_merge(task, folder, plan, listener, started))
-    return Run(folder)
+        train_and_merge(task, folder, stages, ranks, started)
+    return Run(home)

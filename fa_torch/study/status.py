@@ -32,19 +32,21 @@ def _job_line(folder: Path, index: int, job: dict[str, Any], merging: bool) -> s
 def status(folder: Path) -> str:
     submitted = folder / "cluster" / "jobs.json"
     jobs = read_json(submitted, remedy=DELETE)["jobs"] if submitted.is_file() else []
-    if folders.is_finished(folder):
+    if folders.is_finished(working := folders.working_folder(folder)) and working == folder:
         summary = folders.Run(folder).summary
         value = summary["best"]["metrics"].get(summary["select"])
         found = f"{summary['members']:,} members, {summary['diverged']:,} diverged"
         return f"{folder} is finished: {found}. The best {summary['select']} is {value}."
     busy = folders.is_held(folder, "folder")
-    if (folder / "study.json").is_file():
-        plan, checkpoints = name_stacks(folders.read_record(folder)[0]["stacks"]), Checkpoints(folder)
+    if (working / "study.json").is_file():
+        checkpoints = Checkpoints(working)
+        plan = name_stacks(folders.read_record(working)[0]["stacks"])
+        scope, plan = "" if plan else " of the stages so far", plan or checkpoints.all_plans()
         progress = {name: checkpoints.progress(name) for name in plan}
-        share = sum(progress[name] * len(plan[name]) for name in plan) / sum(map(len, plan.values()))
+        share = sum(progress[name] * len(plan[name]) for name in plan) / max(1, sum(map(len, plan.values())))
         done = sum(value == 1 for value in progress.values())
-        state = "running" if busy else "unfinished"
-        first = f"{folder} is {state}: {share:.0%} saved, {done} of {len(plan)} stacks done."
+        state = ("running" if busy else "unfinished") + (", as it grows" if working != folder else "")
+        first = f"{folder} is {state}: {share:.0%}{scope} saved, {done} of {len(plan)} stacks done."
     elif jobs:
         first = f"{folder} holds no results."
     else:

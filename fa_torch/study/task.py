@@ -3,20 +3,27 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, Generic, Protocol
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
 
 from fa_torch.arrays import Array, State
-from fa_torch.config.study import C, Setting, Study
+from fa_torch.config.study import C, Setting, Study, read_study
 from fa_torch.report.elements import Element
 from fa_torch.study.intervals import Bounds, Estimate, PairedScores, mean_and_margin
-from fa_torch.study.member import Member, member_ids
+from fa_torch.study.member import Lineage, Member, lineages, member_ids
 from fa_torch.study.results import Curve, Scores, StackResult
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_STATE_BYTES, _SEARCH_STATE_BYTES = 2**22, 2**26
 
 
 class Stack(Protocol):
@@ -49,6 +56,29 @@ class Stack(Protocol):
         """All that the task needs of a finished stack."""
 
 
+@runtime_checkable
+class Continuable(Protocol):
+    """A stack whose members can stop early, and go on in other stacks, with no effect on their results.
+
+    Under state/, its outcome may hold each member's state along axis 0. `done` counts the epochs or rounds so far,
+    and `extendable` says whether they would have been the same had the member been set to train for longer.
+    """
+
+    def continue_from(self, states: Sequence[State]) -> None:
+        """Start from one such state for each member. All have the same `done`."""
+
+    def end_at(self, stop: int | None, most_bytes: int | None) -> None:
+        """End early after this many epochs, and put the states in the outcome unless they are larger than this."""
+
+
+class Rung(NamedTuple):
+    """How far halving trains a setting before a cut."""
+
+    n_members: int  # The first of the setting's.
+    stop: int | None  # The epoch at which they stop early.
+    share: float  # Of the setting's full work.
+
+
 @dataclass(frozen=True)
 class StudyResults:
     """A trained and scored study, from which its task draws the conclusion."""
@@ -59,6 +89,7 @@ class StudyResults:
     folder: Path  # The task writes model/ and any tables of its own here.
     # train_stack(name, build) trains a further stack, with checkpoints, and returns its outcome.
     train_stack: Callable[[str, Callable[[], Stack]], State]
+    grown: bool = False  # A smaller study has been concluded on the same rows before.
 
 
 @dataclass
@@ -80,13 +111,18 @@ class Task(ABC, Generic[C]):
     plotted: tuple[str, ...] | None = None  # The curves that the report draws; None for all.
     independent = True  # A setting's members are independent, so their mean curve has an interval.
     supports_data_parallel = False  # Whether ranks can train one stack together.
+    length_keys: tuple[str, ...] = ()  # The keys that say how long a member trains. A study may grow in them.
+    split_keys: tuple[str, ...] = ()  # Those that `frozen_keys` may set.
+    winner_only: tuple[str, ...] = ()  # How the names start of an outcome's arrays that only the winner needs.
+    refit_members = 0.0  # The work of `conclude`, in members.
 
-    def __init__(self, study: Study[C]) -> None:
-        self.study, self.config = study, study.config
+    def __init__(self, study: Study[C], frame: "pd.DataFrame | None") -> None:
+        self.study, self.config, self._frame = study, study.config, frame
         self.settings: list[Setting[C]] = study.settings
         self.members = [Member(i, seed) for i in range(len(self.settings)) for seed in self.seeds]
         self.fingerprint = ""  # A hash of the data, to notice a change before resuming.
         self.notes: list[str] = []  # What was done with the data. Printed first, and kept in the report.
+        self.started_in_format_1 = False  # Set by the runner: checkpoints may come from version 0.1.
         self.data_parallel = False  # Set by the runner: every rank builds every stack, and takes part of each batch.
 
     @property
@@ -97,7 +133,63 @@ class Task(ABC, Generic[C]):
     def member_ids(self) -> list[str]:
         return member_ids(self.settings, self.members)
 
-    def as_started(self, keys: Container[str]) -> "Task[C]":
+    @cached_property
+    def lengths(self) -> list[tuple[int, ...]]:
+        """For each setting, its values of `length_keys`, with 0 for null."""
+        return [tuple(attrgetter(name)(own.config) or 0 for name in self.length_keys) for own in self.settings]
+
+    @cached_property
+    def lineages(self) -> list[Lineage]:
+        return lineages(self.settings, self.members, self.length_keys + self.split_keys, self.lengths)
+
+    @property
+    def state_bytes(self) -> int:
+        """The most that a finished run keeps of its members' states, for them to be trained further."""
+        return _SEARCH_STATE_BYTES if any(vars(self.config.search).values()) else _STATE_BYTES
+
+    def remade(self, study: Study[C]) -> Self:
+        """The task of another study, with the same DataFrame if there is one."""
+        return type(self)(study, self._frame)
+
+    def with_keys(self, values: Mapping[str, object]) -> Self:
+        if not values:
+            return self
+        study = read_study(self.study.resolved, [f"{name}={value}" for name, value in values.items()])
+        return self.remade(replace(study, name=self.study.name))
+
+    def only(self, members: Sequence[int]) -> Self:
+        """This task with some of its members, given in rising order. Its settings stay."""
+        if len(members) == len(self.members):
+            return self
+        part = copy(self)
+        part.members = [self.members[index] for index in members]
+        for name in ("member_ids", "lineages"):
+            if name in vars(self):
+                setattr(part, name, [vars(self)[name][index] for index in members])
+        return part
+
+    def rung(self, setting: int, n_members: int, share: float) -> Rung:
+        """About this share of the work of a setting with n_members. Two members are the fewest that show a spread."""
+        chosen = min(n_members, max(2, round(share * n_members)))
+        return Rung(chosen, None, chosen / n_members)
+
+    def take(self, outcome: State, rows: list[int]) -> State:
+        """The outcome of some of a stack's members."""
+        return {name: values[rows] for name, values in outcome.items()}
+
+    def is_reusable(self, stack: StackResult) -> bool:
+        """Whether these members would have had the very same results in a larger study."""
+        return True
+
+    def frozen_keys(self, earlier: Study[C]) -> dict[str, float]:
+        """The values of `split_keys` with which this study has the splits of a smaller one, where it would not."""
+        return {}
+
+    def has_splits_of(self, other: Self) -> bool:
+        """other: this task with fewer settings."""
+        return True
+
+    def as_started(self, keys: Container[str]) -> Self:
         """The task that continues a run which recorded these config keys, and so lacks any that came later."""
         return self
 

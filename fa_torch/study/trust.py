@@ -103,7 +103,7 @@ def _names_own_file(run: Path, factory: str, fingerprint: str) -> bool:
 def _is_own_unrecorded(run: Path, file: Path, factory: str) -> bool:
     """Version 0.1 kept no record of trust, and none is kept where the state folder cannot be written."""
     try:
-        record = read_json(run / "study.json")
+        record = read_json(run / "study.json", newest=None)
     except UserError:
         return False
     if record.get("trust_recorded"):

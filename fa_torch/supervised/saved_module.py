@@ -19,6 +19,7 @@ from fa_torch.data.encoding import Encoder, TensorEncoder
 from fa_torch.errors import UserError
 from fa_torch.imports import file_hash, module_file, source_hash, split_path
 from fa_torch.storage.files import read_arrays, replacing, write_arrays
+from fa_torch.study.folder import home_folder
 from fa_torch.study.trust import SOURCES, Code, model_factory
 from fa_torch.supervised.fitted import as_input
 
@@ -117,7 +118,7 @@ def save_module(
         _write_probes(folder / _PROBES, module, encoder)
         home, name, function = split_path(model.factory)
         if home is not None:
-            run = folder.parent.resolve()  # On Windows no relative path leads to another drive.
+            run = home_folder(folder.parent).resolve()  # On Windows no relative path leads to another drive.
             home = Path(os.path.relpath(home, run) if home.drive == run.drive else ".")
             section["factory"] = f"{home.as_posix()}/{name}:{function}"
             Code.stored(folder.parent, section["factory"], model.kwargs).remember()

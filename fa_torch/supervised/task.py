@@ -1,14 +1,13 @@
 """A supervised study: settings x seeds x folds, each member fitted exactly or by gradient descent."""
 
-from collections.abc import Container
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from collections.abc import Container, Sequence
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from fa_torch.arrays import Array
-from fa_torch.config.study import Study, check_members, read_study
+from fa_torch.arrays import Array, State
+from fa_torch.config.study import Study, check_members
 from fa_torch.config.supervised import SupervisedConfig
 from fa_torch.data.copies import connect, find_copies
 from fa_torch.data.splits import NON_TEST
@@ -17,7 +16,7 @@ from fa_torch.errors import UserError
 from fa_torch.study.intervals import Bounds, PairedScores, block_means
 from fa_torch.study.member import Member
 from fa_torch.study.results import Scores, StackResult
-from fa_torch.study.task import Conclusion, Stack, StudyResults, Task
+from fa_torch.study.task import Conclusion, Rung, Stack, StudyResults, Task
 from fa_torch.supervised.methods import penalty_paths
 from fa_torch.supervised.methods.base import FitResult, Method, TrainedMember, fit_results
 from fa_torch.supervised.methods.exact import ExactMethod, has_closed_form
@@ -42,14 +41,18 @@ def method_for(specs: list[FitSpec]) -> Method:
     return GradientMethod(specs)
 
 
+def _has_several_settings(study: Study[SupervisedConfig]) -> bool:
+    return len(study.settings) > 1 or penalty_paths.wants_path(study.config)
+
+
 class SupervisedTask(Task[SupervisedConfig]):
     step_name = "epoch"
     independent = False
+    length_keys, split_keys = ("fit.epochs",), ("validation.test_fraction",)
 
     def __init__(self, study: Study[SupervisedConfig], frame: "pd.DataFrame | None") -> None:
-        super().__init__(study)
+        super().__init__(study, frame)
         self.classify = self.config.task == "classification"
-        self._frame = frame
         self._by_source = self._prepare_data()
         for setting in self.settings:
             check_units(self._prepared(setting.config), setting.config)
@@ -76,10 +79,13 @@ class SupervisedTask(Task[SupervisedConfig]):
         self.fingerprint += sources_fingerprint(setting.config for setting in self.settings)
         self.notes = describe_data(self.specs[0])
         self.supports_data_parallel = all(method.supports_data_parallel for method in self._methods.values())
+        self.refit_members = 2.0 if False in self._methods else 0.0
+        if all(setting.config.threshold != "auto" for setting in self.settings):
+            self.winner_only = ("valid_outputs",)
 
     def _prepare_data(self) -> dict[str, PreparedData]:
         """Settings share their splits, so rows that are copies under one setting's columns are so for all."""
-        several, validation = len(self.settings) > 1 or penalty_paths.wants_path(self.config), self.config.validation
+        several, validation = _has_several_settings(self.study), self.config.validation
         configs = {source_key(setting.config): setting.config for setting in self.settings}
         tables = {source: read_data(config, self._frame) for source, config in configs.items()}
         copies: dict[bytes, Array] = {}
@@ -92,15 +98,47 @@ class SupervisedTask(Task[SupervisedConfig]):
             for source, data in tables.items()
         }
 
-    def as_started(self, keys: Container[str]) -> "SupervisedTask":
+    def as_started(self, keys: Container[str]) -> Self:
         """The task that continues a run which recorded these keys. One from before a key existed goes on as it was."""
         earlier = {name: value for name, value in _EARLIER_VALIDATION.items() if f"validation.{name}" not in keys}
         if self.config.validation.test is None:
             earlier.pop("test_overlap", None)
-        if not earlier:
-            return self
-        study = read_study(self.study.resolved, [f"validation.{name}={value}" for name, value in earlier.items()])
-        return SupervisedTask(replace(study, name=self.study.name), self._frame)
+        return self.with_keys({f"validation.{name}": value for name, value in earlier.items()})
+
+    def frozen_keys(self, earlier: Study[SupervisedConfig]) -> dict[str, float]:
+        """By default a single setting holds out no test rows, so none are left for a sweep that it grows into."""
+        if _has_several_settings(earlier) or earlier.config.validation.test_fraction is not None:
+            return {}
+        fraction, holds_out = self.config.validation.test_fraction, len(self.specs[0].splits.test) > 0
+        return {"validation.test_fraction": 0.0} if fraction == 0 or (fraction is None and holds_out) else {}
+
+    def has_splits_of(self, other: Self) -> bool:
+        return all(
+            np.array_equal(self._by_source[key].splits.part, own.splits.part) for key, own in other._by_source.items()
+        )
+
+    def only(self, members: Sequence[int]) -> Self:
+        part = super().only(members)
+        part.specs = [self.specs[index] for index in members]
+        return part
+
+    def rung(self, setting: int, n_members: int, share: float) -> Rung:
+        """Gradient descent saves on epochs and on members alike. Folds are taken before a second seed is."""
+        config = self.settings[setting].config
+        is_exact, n_folds = config.fit.method == "exact", max(1, self._prepared(config).splits.n_folds)
+        chosen = super().rung(setting, n_members, share if is_exact else share**0.5).n_members
+        chosen = chosen if chosen < n_folds else min(n_members, round(chosen / n_folds) * n_folds)
+        stop = max(1, round(config.fit.epochs * share * n_members / chosen))
+        if is_exact or stop >= config.fit.epochs:
+            return Rung(chosen, None, chosen / n_members)
+        return Rung(chosen, stop, chosen / n_members * stop / config.fit.epochs)
+
+    def take(self, outcome: State, rows: list[int]) -> State:
+        return {name: values if name == "width" else values[rows] for name, values in outcome.items()}
+
+    def is_reusable(self, stack: StackResult) -> bool:
+        """Exact fits share their factorisations, so their rounding depends on the other settings."""
+        return stack.engine != "exact"
 
     def _prepared(self, config: SupervisedConfig) -> PreparedData:
         return self._by_source[source_key(config)]
@@ -133,7 +171,7 @@ class SupervisedTask(Task[SupervisedConfig]):
 
     def build(self, members: list[int]) -> Stack:
         specs = [self.specs[index] for index in members]
-        return self._method(specs[0]).build(specs, self.data_parallel)
+        return self._method(specs[0]).build(specs, self.data_parallel, not self.started_in_format_1)
 
     def member_results(self, finished: list[StackResult]) -> dict[str, FitResult]:
         """By each member's ID."""

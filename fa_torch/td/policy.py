@@ -161,7 +161,7 @@ def load(folder: Path, setting: int | Mapping[str, Any] | None = None, seed: int
     seeds, chosen = range(*document["seeds"]), document["settings"][place]
     if seed is None:
         seed = seeds[int(arrays["diverged"][place].argmin())]  # The first that did not diverge.
-    if seed not in seeds:
+    if seed not in (seeds := seeds[: len(arrays[f"weights/{place}"])]):  # Halving may have stopped the setting.
         raise UserError(f"seed: {seed!r} was not trained. The seeds are {seeds[0]} to {seeds[-1]}.")
     if arrays["diverged"][place, seeds.index(seed)]:
         warnings.warn(f"Seed {seed} of this setting diverged or was stopped, so its values mean little.", stacklevel=3)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fa_torch.arrays import Array, unnest
+from fa_torch.arrays import Array, State, unnest
 from fa_torch.config.study import Study
 from fa_torch.config.td import CHAINS, FeaturesConfig, TDConfig, TDEnvConfig
 from fa_torch.devices import Work, choose_device, gpu_is_faster, require_memory
@@ -60,8 +60,10 @@ def _member_bytes(problem: TDProblem) -> int:
 
 
 class TDTask(Task[TDConfig]):
+    length_keys = ("episodes", "steps", "env.passes")
+
     def __init__(self, study: Study[TDConfig], frame: "pd.DataFrame | None") -> None:
-        super().__init__(study)
+        super().__init__(study, frame)
         self.problems = self._read_problems(frame)  # One for each setting; those of one shape share it.
         distinct = list({id(problem): problem for problem in self.problems}.values())
         if len({problem.by_steps for problem in distinct}) > 1:
@@ -170,6 +172,13 @@ class TDTask(Task[TDConfig]):
         training, held_out = split(problems[0])
         return ValidatedStack(stack, TDStack([training] * len(chosen), specs, make, pool, device), training, held_out)
 
+    def take(self, outcome: State, rows: list[int]) -> State:
+        taken = {name: values[rows] for name, values in outcome.items() if "/" not in name}
+        for group, members in unnest("members", outcome).items():
+            _, old, new = np.intersect1d(members, rows, return_indices=True)
+            taken |= {f"members/{group}": new, f"weights/{group}": outcome[f"weights/{group}"][old]} if len(new) else {}
+        return taken
+
     def score(self, finished: list[StackResult]) -> Scores:
         self._pool.close()
         names = [name for name in _METRICS if any(name in stack.outcome for stack in finished)]
@@ -192,7 +201,9 @@ class TDTask(Task[TDConfig]):
 
     def conclude(self, results: StudyResults) -> Conclusion:
         best, finished, weights = results.best, results.stacks, self._weights(results.stacks)
-        diverged = results.scores.diverged[np.array(self.members_by_setting())]
+        diverged = np.ones((len(self.settings), len(self.seeds)), dtype=bool)  # Halving leaves some seeds untrained.
+        for setting, places in enumerate(self.members_by_setting()):
+            diverged[setting, : len(places)] = results.scores.diverged[places]
         swept = [setting.swept for setting in self.settings]
         policy.save(results.folder, self.problems, swept, weights, diverged, self.seeds, best)
         write_parquet(self, finished, results.folder / "curves.parquet")

@@ -123,6 +123,9 @@ class TableBatches:
     def epochs_done(self) -> float:
         return self.step / self._plan.steps_per_epoch
 
+    def go_to_epoch(self, epoch: int) -> None:
+        self.step = epoch * self._plan.steps_per_epoch
+
     def state_dict(self) -> StateDict:
         return {"step": torch.tensor([self.step])}
 

@@ -50,7 +50,7 @@ class LossCurves(Callback):
             self._record(loop, point)
 
     def on_train_end(self, loop: TrainingLoop) -> None:
-        for point in range(self.points_reached(loop.epoch), len(self.epochs)):
+        for point in range(self.points_reached(loop.epoch), self.points_reached(loop.epochs)):
             self._record(loop, point)
 
     def _record(self, loop: TrainingLoop, point: int) -> None:

@@ -93,3 +93,14 @@ def test_a_store_opens_with_its_whole_log_and_the_same_decisions():
         pd.testing.assert_frame_equal(pd.read_csv("again.csv")[log.columns], log)
         bandit.reward(bandit.act({"site": "nyt"}).id, 1.0)
         assert len(bandit.export()) == len(log) + 1
+
+
+@pytest.mark.parametrize("name", ["mlp", "custom", "linucb", "td"])
+def test_a_finished_run_grows_by_training_its_members_again(name):
+    grown = fa_torch.train(f"finished_{name}.yaml", f"finished/{name}", overrides=["seeds=4"])
+    assert "train again" in (grown.path / "report.json").read_text()
+    assert grown.members.equals(fa_torch.train(grown.path / "config.yaml", "whole").members)
+    assert fa_torch.train(f"finished_{name}.yaml", grown.path, overrides=["seeds=4"]).summary == grown.summary
+    before = pd.read_csv(STORED / "finished" / name / "members.csv")
+    same = grown.members[grown.members.seed.isin(before.seed)]
+    np.testing.assert_allclose(same[grown.summary["select"]], before[grown.summary["select"]], rtol=1e-3)

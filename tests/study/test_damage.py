@@ -12,7 +12,7 @@ from fa_torch.study.folder import Run
 from fa_torch.study.progress import ProgressListener
 from fa_torch.training import batches
 
-STUDY = {"task": "regression", "data": {"name": "lecture"}, "model": "mlp", "fit": {"epochs": 3}, "report": False}
+STUDY = {"task": "regression", "data": "lecture", "model": "mlp", "fit": {"epochs": 3, "lr": 0.01}, "report": False}
 DAMAGE = {
     "halved": lambda data: data[: len(data) // 2],
     "empty": lambda data: b"",

@@ -1,5 +1,4 @@
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +7,8 @@ import pytest
 from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fa_torch.bandits.task import BanditTask
 from fa_torch.report.elements import read_page
+from fa_torch.study import halving
 from fa_torch.study.comparison import compare
 from fa_torch.study.folder import Run
 from fa_torch.supervised.methods import exact
@@ -110,8 +109,8 @@ def test_one_seed_gives_differences_without_intervals_and_says_so(train):
 
 
 def test_a_stopped_setting_ranks_below_those_that_went_further_whatever_its_score(train, monkeypatch):
-    score, stopped_at = BanditTask.score, np.array([1 / 9, 1 / 3, np.nan])
-    monkeypatch.setattr(BanditTask, "score", lambda *given: replace(score(*given), stopped_at=stopped_at))
+    race, stopped_at = halving.race, np.array([1 / 9, 1 / 3, np.nan])
+    monkeypatch.setattr(halving, "race", lambda *given: race(*given)._replace(stopped_at=stopped_at))
     run = train(**ADS, agent={"name": "ucb"}, sweep={"agent.epsilon": [0, 0.5, 1]})
     assert run.results["regret"].is_monotonic_increasing and run.results["rank"].tolist() == [3, 2, 1]
     np.testing.assert_allclose(run.results["stopped_at"], stopped_at)

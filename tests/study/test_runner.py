@@ -1,6 +1,5 @@
 import errno
 import json
-import signal
 
 import numpy as np
 import pandas as pd
@@ -14,10 +13,8 @@ from fa_torch.config import text
 from fa_torch.errors import Interrupted
 from fa_torch.storage import files
 from fa_torch.study import folder as folders
-from fa_torch.study.progress import ProgressListener
 from fa_torch.study.status import status
 from fa_torch.supervised.task import SupervisedTask
-from fa_torch.training import batches
 
 STUDY = {
     "task": "regression",
@@ -36,23 +33,6 @@ def points(folder):
         events = LegacyEventFileLoader(str(path)).Load()
         found += [(path.parent.name, v.tag, e.step, v.simple_value) for e in events for v in e.summary.value]
     return sorted(found)
-
-
-class Stopper(ProgressListener):
-    """Acts as Ctrl-C would, after a number of slices."""
-
-    def __init__(self, slices):
-        self.slices = slices
-
-    def advance(self, part, done):
-        self.slices -= 1
-        if self.slices == 0:
-            signal.raise_signal(signal.SIGINT)
-
-
-@pytest.fixture
-def small_slices(monkeypatch):
-    monkeypatch.setattr(batches, "SLICE_SECONDS", 1e-12)
 
 
 @pytest.fixture(scope="module")
@@ -78,11 +58,11 @@ def test_the_resolved_config_reproduces_the_run(whole, tmp_path):
     assert (again.path / "members.csv").read_bytes() == (whole.path / "members.csv").read_bytes()
 
 
-def test_stopping_again_and_again_changes_no_result_and_no_point(whole, tmp_path, small_slices):
+def test_stopping_again_and_again_changes_no_result_and_no_point(whole, tmp_path, small_slices, stopper):
     stops = 0
     while not (tmp_path / "summary.json").exists():
         try:
-            fa_torch.train(STUDY, tmp_path, listener=Stopper(9))
+            fa_torch.train(STUDY, tmp_path, listener=stopper(9))
         except Interrupted:
             stops += 1
             assert "unfinished" in status(tmp_path)
@@ -94,8 +74,8 @@ def test_stopping_again_and_again_changes_no_result_and_no_point(whole, tmp_path
 def test_a_finished_folder_is_left_alone_and_another_study_is_refused(whole):
     before = {path: path.stat().st_mtime_ns for path in whole.path.rglob("*")}
     fa_torch.train(STUDY | {"report": True, "device": "cpu", "cluster": {"jobs": 3}}, whole.path)
-    with pytest.raises(ValueError, match=r"fit.epochs was 6 and is now 7"):
-        fa_torch.train(STUDY | {"fit": {"epochs": 7}}, whole.path)
+    with pytest.raises(ValueError, match=r"fit.epochs was 6 and is now 5"):
+        fa_torch.train(STUDY | {"fit": {"epochs": 5}}, whole.path)
     assert before == {path: path.stat().st_mtime_ns for path in whole.path.rglob("*")}
 
 
@@ -123,20 +103,20 @@ def test_a_second_command_is_turned_away(tmp_path):
         fa_torch.train(STUDY, tmp_path)
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_usable(whole, tmp_path, small_slices, monkeypatch):
+def test_a_full_disk_leaves_the_last_checkpoint_usable(whole, tmp_path, small_slices, monkeypatch, stopper):
     def torn(arrays, path, metadata):
         path.write_bytes(b"half a file")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with pytest.raises(Interrupted):
-        fa_torch.train(STUDY, tmp_path, listener=Stopper(3))
+        fa_torch.train(STUDY, tmp_path, listener=stopper(3))
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
         patch.setattr(files, "save_file", torn)
         fa_torch.train(STUDY | {"checkpoint_seconds": 0}, tmp_path)
     pd.testing.assert_frame_equal(fa_torch.train(STUDY, tmp_path).members, whole.members, check_exact=True)
 
 
-def test_a_stack_that_runs_out_of_memory_is_split_and_stays_split_on_resume(whole, tmp_path, monkeypatch):
+def test_a_stack_that_runs_out_of_memory_is_split_and_stays_split_on_resume(whole, tmp_path, monkeypatch, stopper):
     build, sizes = SupervisedTask.build, []
 
     def limited(task, members):
@@ -147,16 +127,16 @@ def test_a_stack_that_runs_out_of_memory_is_split_and_stays_split_on_resume(whol
 
     monkeypatch.setattr(SupervisedTask, "build", limited)
     with pytest.raises(Interrupted):
-        fa_torch.train(STUDY, tmp_path, listener=Stopper(1))
+        fa_torch.train(STUDY, tmp_path, listener=stopper(1))
     run = fa_torch.train(STUDY, tmp_path)
     assert sizes.count(6) == 2 and run.members.valid_mse.tolist() == pytest.approx(whole.members.valid_mse.tolist())
     assert [point[:3] for point in points(tmp_path)] == [point[:3] for point in points(whole.path)]
 
 
-def test_curves_are_logged_while_the_study_is_still_running(tmp_path, small_slices, monkeypatch):
+def test_curves_are_logged_while_the_study_is_still_running(tmp_path, small_slices, monkeypatch, stopper):
     monkeypatch.setattr("fa_torch.study.scheduler._CURVE_SECONDS", 0)
     with pytest.raises(Interrupted):
-        fa_torch.train(STUDY, tmp_path, listener=Stopper(5))
+        fa_torch.train(STUDY, tmp_path, listener=stopper(5))
     assert {step for _, tag, step, _ in points(tmp_path) if tag == "loss/train"} == {1, 2}
 
 
@@ -185,10 +165,10 @@ def test_tensorboard_has_regrets_interval_over_seeds(train):
     assert (last["interval/regret/low"], last["interval/regret/high"]) == pytest.approx(expected, rel=1e-5)
 
 
-def test_without_a_folder_the_same_call_resumes_and_then_starts_anew(tmp_path, monkeypatch):
+def test_without_a_folder_the_same_call_resumes_and_then_starts_anew(tmp_path, monkeypatch, stopper):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(Interrupted):
-        fa_torch.train(STUDY, listener=Stopper(1))
+        fa_torch.train(STUDY, listener=stopper(1))
     [stopped] = tmp_path.glob("runs/*")
     other, resumed, again = (fa_torch.train(config).path.name for config in (STUDY | {"seed": 1}, STUDY, STUDY))
     assert resumed == stopped.name and len({other, resumed, again}) == 3

@@ -102,7 +102,7 @@ class PolicyEvaluation:
 
 class OffPolicyTask(Task[OffPolicyConfig]):
     def __init__(self, study: Study[OffPolicyConfig], frame: pd.DataFrame | None) -> None:
-        super().__init__(study)
+        super().__init__(study, frame)
         data, policies = self.config.data, [setting.config.policy for setting in self.settings]
         table = data.path if frame is None else frame
         source = example_log(data.size, self.config.seed) if data.name == "ads" else table
@@ -131,7 +131,7 @@ class OffPolicyTask(Task[OffPolicyConfig]):
         return [[place] for place in range(len(self.members))]
 
     def build(self, members: list[int]) -> Stack:
-        [setting] = members
+        setting = self.members[members[0]].setting
         model = self.settings[setting].config.model
         return PolicyEvaluation(self._logged, self._policy(setting), model, self.config.seed)
 

@@ -14,16 +14,18 @@ from fa_torch.errors import Interrupted, UserError
 from fa_torch.memory import job_memory
 from fa_torch.storage.files import write_json
 from fa_torch.study import folder as folders
-from fa_torch.study.checkpoints import name_stacks
+from fa_torch.study.checkpoints import Checkpoints
 from fa_torch.study.cluster.ranks import Ranks
+from fa_torch.study.halving import first_stage
 from fa_torch.study.progress import ProgressListener
-from fa_torch.study.runner import train_and_merge, train_share, unfinished
+from fa_torch.study.runner import first_plan, train_and_merge
+from fa_torch.study.stages import Stages
 from fa_torch.study.task import Task
 
 
 @dataclass(frozen=True)
 class ArrayJob:
-    """Trains its stacks, and merges the study if they were the last."""
+    """Trains its stacks of the first stage. If they were the last, it trains any further stages and merges."""
 
     make_task: Callable[[Study[Any]], Task[Any]]
     folder: Path
@@ -37,21 +39,21 @@ class ArrayJob:
     def _work(self) -> None:
         started = time.monotonic()
         with folders.locked(self.folder, self.index):
-            if folders.is_finished(self.folder):
+            folders.adopt_growth(self.folder)
+            if folders.is_finished(folder := folders.working_folder(self.folder)):
                 return
             self._record("running")
-            task = folders.as_started(self.folder, self.make_task(read_study(self.folder / "config.yaml")))
+            task = folders.as_started(folder, self.make_task(read_study(folder / "config.yaml")))
             choose_device(task.config.device)
-            if (record := folders.check_same(self.folder, task.study, task.fingerprint)) is None:
+            if folders.check_same(folder, task.study, task.fingerprint) is None:
                 raise UserError(f"{self.folder} no longer holds the study.")
-            plan = name_stacks(record["stacks"])
-            train_share(
-                task, self.folder, {name: plan[name] for name in self.stacks}, self.index, ProgressListener(), Ranks()
-            )
-        if not unfinished(self.folder, plan):
+            stages = Stages(task, folder, ProgressListener(), Ranks())
+            plan = first_plan(task, stages, task.config.cluster.jobs)
+            stages.train_share(task, first_stage(task), {name: plan[name] for name in self.stacks}, self.index, Ranks())
+        if not Checkpoints(folder).unfinished(plan):
             with suppress(folders.FolderLocked), folders.locked(self.folder, wait=True):  # If busy, another job merges.
-                if not folders.is_finished(self.folder):
-                    train_and_merge(task, self.folder, plan, ProgressListener(), started)
+                if not folders.is_finished(folders.working_folder(self.folder)):
+                    train_and_merge(task, folder, stages, Ranks(), started)
 
     def __call__(self) -> None:
         try:

@@ -12,9 +12,12 @@ from fa_torch.config.study import Study
 from fa_torch.errors import UserError
 from fa_torch.storage.files import interpreting, read_json, write_json
 from fa_torch.study import folder as folders
-from fa_torch.study.checkpoints import Plan, name_stacks
+from fa_torch.study.checkpoints import Checkpoints
 from fa_torch.study.cluster.jobs import ArrayJob
-from fa_torch.study.runner import prepare, unfinished
+from fa_torch.study.cluster.ranks import Ranks
+from fa_torch.study.progress import ProgressListener
+from fa_torch.study.runner import first_plan, is_done, prepare
+from fa_torch.study.stages import Stages
 from fa_torch.study.status import DELETE
 from fa_torch.study.task import Task
 
@@ -73,9 +76,10 @@ def _parameters(cluster: ClusterConfig, name: str) -> dict[str, Any]:
     }
 
 
-def _shares(folder: Path, plan: Plan, most: int) -> list[list[str]]:
-    """The unfinished stacks, divided so that every job has some. With none left, one job merges."""
-    todo = unfinished(folder, plan)
+def _shares(task: Task[Any], folder: Path, most: int) -> list[list[str]]:
+    """A started study's unfinished first stacks, divided so that every job has some. With none left, one job merges."""
+    task = folders.as_started(folder, task)
+    todo = Checkpoints(folder).unfinished(first_plan(task, Stages(task, folder, ProgressListener(), Ranks()), most))
     count = max(1, min(most, len(todo)))
     return [todo[job::count] for job in range(count)]
 
@@ -96,21 +100,24 @@ def submit(task: Task[Any], make_task: Callable[[Study[Any]], Task[Any]], folder
         raise UserError(f"--out {folder}: Slurm reads % in the path of a log as a pattern. Choose another folder.")
     if task.config.device == "cuda" and not (cluster.gpus or "gpu" in str(cluster.options)):
         raise UserError("device: cuda needs a GPU for each job. Set cluster.gpus: 1.")
-    task = folders.as_started(folder, task)
-    record = folders.check_same(folder, task.study, task.fingerprint)
-    if folders.is_finished(folder):
-        return f"{folder} already holds this study, finished."
+    finished = f"{folder} already holds this study, finished."
+    if is_done(folder, task):
+        return finished
     if dry_run:
         preview = _Preview(folder / "cluster")
         preview.update_parameters(**parameters)
-        plan = name_stacks(record["stacks"] if record else task.plan(cluster.jobs))
-        return preview.script(len(_shares(folder, plan, cluster.jobs)))
+        started = folders.as_started(folder, task)
+        if not folders.is_finished(folder) and folders.check_same(folder, started.study, started.fingerprint):
+            return preview.script(len(_shares(task, folder, cluster.jobs)))
+        return preview.script(1 if task.config.search.minutes else min(cluster.jobs, len(task.plan(cluster.jobs))))
     if not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
         raise UserError("Slurm's sbatch and srun are not on this machine. Submit from a login node, or use train.")
     if queued := _still_queued(folder):
         raise UserError(f"job {queued[0]} is still queued or running for {folder}. Wait for it, or cancel it.")
     with folders.locked(folder):
-        shares = _shares(folder, prepare(task, folder, cluster.jobs) or {}, cluster.jobs)
+        if (working := prepare(task, folder, cluster.jobs)) is None:
+            return finished
+        shares = _shares(task, working, cluster.jobs)
         for old in (folder / "cluster").glob("job*.json"):
             if re.fullmatch(r"jobs|job-\d+", old.stem):
                 old.unlink()

@@ -73,8 +73,15 @@ class Method(ABC):
         return len(self._specs)
 
     @abstractmethod
-    def build(self, specs: Sequence[FitSpec], data_parallel: bool = False) -> Stack:
-        """A stack at its start. Its outcome holds the weights unless its members are fitted to folds."""
+    def build(self, specs: Sequence[FitSpec], data_parallel: bool = False, widest_fold: bool = True) -> Stack:
+        """A stack at its start. Its outcome holds the weights unless its members are fitted to folds.
+
+        widest_fold: pad inputs to the widest of all folds, not just the stack's, so that members can change stacks.
+        """
+
+    def predictions(self, specs: Sequence[FitSpec]) -> Stack:
+        """One setting's members again, with their out-of-fold predictions."""
+        return self.build(specs)
 
     def refit(self, specs: Sequence[FitSpec]) -> Stack:
         """A stack whose members are wanted for their weights, and not for their scores."""

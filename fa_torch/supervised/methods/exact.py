@@ -65,7 +65,7 @@ class ExactMethod(Method):
         model = spec.config.model
         return spec.encoding_key, model.name, model.intercept, model.cross, str(model.terms), spec.fold < 0
 
-    def build(self, specs: Sequence[FitSpec], data_parallel: bool = False) -> "ExactStack":
+    def build(self, specs: Sequence[FitSpec], data_parallel: bool = False, widest_fold: bool = True) -> "ExactStack":
         # A few outputs are cheaper to keep than to fit the best setting's folds again.
         few = len({id(spec.config) for spec in self._specs}) * specs[0].data.y.size <= _KEPT_OUTPUTS
         return ExactStack(specs, self._cache, keep_outputs=few)
@@ -74,7 +74,6 @@ class ExactMethod(Method):
         return ExactStack(specs, self._cache, keep_outputs=False, leave_one_out=False)
 
     def predictions(self, specs: Sequence[FitSpec]) -> "ExactStack":
-        """One setting's members again, this time with their out-of-fold predictions."""
         return ExactStack(specs, self._cache, keep_outputs=True)
 
     def model(self, spec: FitSpec, result: FitResult) -> FittedModel:

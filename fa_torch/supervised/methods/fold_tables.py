@@ -79,9 +79,9 @@ def fold_table(spec: FitSpec) -> FoldTable:
     return FoldTable(features, rows, *_term_scaling(spec, features, train), *_target_scaling(spec, train))
 
 
-def stack_tables(spec: FitSpec, tables: Sequence[FoldTable], real: type) -> tuple[Array, Array]:
-    """Inputs (G, N, ...) and targets (G, N, K). A fold with fewer categories than others is padded with zeros."""
-    data, width, example = spec.data, max(table.features.width for table in tables), spec.features.encoder.examples[0]
+def stack_tables(spec: FitSpec, tables: Sequence[FoldTable], real: type, width: int) -> tuple[Array, Array]:
+    """Inputs (G, N, ...) and targets (G, N, K). A fold with fewer than `width` features is padded with zeros."""
+    data, example = spec.data, spec.features.encoder.examples[0]
     shape = len(tables), max(sum(map(len, table.rows)) for table in tables)
     row_shape = example.shape if example.ndim > 1 else (width,)
     x: Array = np.zeros((*shape, *row_shape), real if example.dtype.kind == "f" else example.dtype)

@@ -140,14 +140,17 @@ class GradientMethod(Method):
             return min(room // (3 * member), 2**15)
         return min(room // member, max(4 * n_threads(), min(_CPU_STACK_BYTES // member, _MOST_CPU_MEMBERS)))
 
-    def build(self, specs: Sequence[FitSpec], data_parallel: bool = False) -> GradientStack:
+    def build(self, specs: Sequence[FitSpec], data_parallel: bool = False, widest_fold: bool = True) -> GradientStack:
         firsts = {spec.fold: spec for spec in sorted(specs, key=lambda spec: spec.fold)}
-        key = _table_key(specs[0]), tuple(firsts)
+        pads = widest_fold and specs[0].fold >= 0 and specs[0].config.model.name != "custom"
+        key = _table_key(specs[0]), tuple(firsts), pads
         if self._last is None or self._last[0] != key:  # Successive stacks mostly read the same tables.
             self._last = None
             tables = [fold_table(spec) for spec in firsts.values()]
             real = np.float64 if specs[0].config.precision == "float64" else np.float32
-            self._last = key, tables, stack_tables(specs[0], tables, real)
+            folds = range(specs[0].splits.n_folds) if pads else firsts
+            width = max(specs[0]._replace(fold=fold).width for fold in folds)
+            self._last = key, tables, stack_tables(specs[0], tables, real, width)
         _, tables, (x, y) = self._last
         config, data, restarts = specs[0].config, specs[0].data, specs[0].config.fit.restarts
         indices = np.searchsorted(list(firsts), [spec.fold for spec in specs])

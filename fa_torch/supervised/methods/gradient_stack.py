@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
-from fa_torch.arrays import Array, State
+from fa_torch.arrays import Array, State, nest
 from fa_torch.config.fit import FitConfig
 from fa_torch.models.description import Network
 from fa_torch.study.results import Curve
@@ -15,14 +16,43 @@ from fa_torch.supervised.methods.fold_tables import FoldTable
 from fa_torch.supervised.prepared import FitSpec
 from fa_torch.training import batches
 from fa_torch.training.batches import RowCounts, TableBatches
-from fa_torch.training.callbacks import LossCurves, WeightPath, callbacks_for
+from fa_torch.training.callbacks import LossCurves, WeightPath, callbacks_for, curve_epochs
 from fa_torch.training.engines.base import Tables, Workload
 from fa_torch.training.engines.select import make_engine
-from fa_torch.training.loop import TrainingLoop
+from fa_torch.training.loop import Callback, TrainingLoop
 from fa_torch.training.migration import from_format_1
 
 
+class _LastState(Callback):
+    """The members' states as training ends, before other callbacks put the best or the mean weights in place."""
+
+    def __init__(self, n_members: int, most_bytes: int | None) -> None:
+        self._n_members, self._most_bytes, self.state = n_members, most_bytes, State()
+
+    def next_epoch(self, epoch: int) -> int:
+        return 2**62
+
+    def on_train_end(self, loop: TrainingLoop) -> None:
+        state = loop.member_state()
+        fits = self._most_bytes is None or sum(values.nbytes for values in state.values()) <= self._most_bytes
+        if fits and len(loop.engine) == self._n_members:  # It has more until the best restart is chosen.
+            self.state = {name: values.cpu().numpy().copy() for name, values in state.items()}
+            self.state["done"] = np.full(self._n_members, loop.epoch)
+
+
+def _with_curve_points(state: State, epochs: Array) -> State:
+    """A member's state, with its curves at these epochs. Each takes the latest value that had been logged by then."""
+    logged = np.searchsorted(curve_epochs(int(state["length"])), epochs, "right") - 1
+    reached, points = epochs <= state["done"], logged.clip(min=0)
+    changed = {name: np.where(reached, state[name][points], np.nan) for name in LossCurves.per_member}
+    if "weight_path" in state:  # It begins with the first weights.
+        changed["weight_path"] = state["weight_path"][[0, *(logged + 1)]]
+    return state | changed
+
+
 class GradientStack:
+    _last: _LastState | None = None
+
     def __init__(
         self,
         specs: Sequence[FitSpec],
@@ -44,6 +74,29 @@ class GradientStack:
         self._path = WeightPath(engine, self._curves) if is_line and has_number else None
         loop.callbacks = [self._curves, *([self._path] if self._path else []), *callbacks_for(fits, loop)]
 
+    def continue_from(self, states: Sequence[State]) -> None:
+        states = [_with_curve_points(state, self._curves.epochs) for state in states]
+        stacked = {
+            name: pad_sequence(rows, batch_first=True) if rows[0].ndim else torch.stack(rows)
+            for name in set.intersection(*map(set, states))
+            for rows in [[torch.tensor(state[name]) for state in states]]
+        }
+        self._loop.load_member_state(stacked)
+        self._loop.table_batches.go_to_epoch(int(states[0]["done"]))
+
+    def end_at(self, stop: int | None, most_bytes: int | None) -> None:
+        self._loop.epochs, self._last = stop or self._loop.epochs, _LastState(len(self._specs), most_bytes)
+        self._loop.callbacks = [self._last, *self._loop.callbacks]
+
+    def _last_state(self) -> State:
+        if not (state := self._last and self._last.state):
+            return {}
+        fits = [spec.config.fit for spec in self._specs]
+        depends_on_end = np.array([fit.schedule == "cosine" or fit.average > 0 for fit in fits])
+        # Divergence is noticed at a point of the curves, and those move with the number of epochs.
+        extendable = ~depends_on_end & ~state["diverged"]
+        return state | {"length": np.array([fit.epochs for fit in fits]), "extendable": extendable}
+
     @property
     def progress(self) -> float:
         return self._loop.progress
@@ -63,7 +116,7 @@ class GradientStack:
 
     def curves(self) -> dict[str, Curve]:
         loop, curves = self._loop, self._curves
-        count = len(curves.epochs) if loop.finished else curves.points_reached(loop.epoch)
+        count = curves.points_reached(loop.epochs if loop.finished else loop.epoch)
         if count == 0 or len(loop.engine) > len(self._specs):  # No point is final until the best start is known.
             return {}
         # One target's squared error is logged in its own units. Several have no common unit.
@@ -111,4 +164,4 @@ class GradientStack:
             found["weights"] = loop.engine.get_weights().cpu().numpy().copy()
         if self._path:
             found["path"] = np.array(list(map(self._in_data_units, self._fold_tables, self._path.weight_path)))
-        return found
+        return found | nest("state", self._last_state())

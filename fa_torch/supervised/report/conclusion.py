@@ -44,7 +44,7 @@ def _out_of_fold(members: Sequence[TrainedMember], results: StudyResults) -> Out
     members = min(by_seed(members), key=lambda own: sum(member.result.diverged for member in own))
     members, method = [member for member in members if not member.result.diverged], members[0].method
     kept = all(member.result.valid_outputs.size or member.result.left_out.size for member in members)
-    if isinstance(method, ExactMethod) and not kept:
+    if not kept:
         members = train_extra(results, "predictions", method, method.predictions, [member.spec for member in members])
     return out_of_fold(members)
 
@@ -120,6 +120,8 @@ def conclude(
         scored, parts = model_plots.HeldOutPredictions(test.y, tested.outputs(test.inputs), "test rows"), None
         estimates = test_scores.score_test(test, scored.outputs, prepared, threshold)
         where, summary["test_rows"] = f"On {len(test):,} untouched test rows", len(test)
+        if results.grown:
+            where = f"On {len(test):,} test rows, which have been scored before, when the study was smaller"
         for name, estimate in estimates.items():
             conclusion.metrics |= with_interval(f"test_{name}", estimate)
         if prepared.test_file and prepared.test_file.scored_overlap:

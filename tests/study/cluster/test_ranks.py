@@ -88,6 +88,22 @@ def test_a_terminated_study_resumes_with_another_number_of_ranks(tmp_path):
     assert_as_in_one_process(tmp_path, config)
 
 
+def test_halving_and_growing_do_not_depend_on_the_number_of_ranks(tmp_path):
+    config = STUDY | {"sweep": {"fit.lr": {"log": [1e-5, 0.1]}}, "fit": {"epochs": 27}}
+    for samples, ranks in ((9, 2), (27, 3)):
+        config["search"] = {"samples": samples, "halving": 3}
+        output, codes = finish(launch(tmp_path, config, ranks))
+        assert codes == [0] and "Halving stopped" in output, output
+    assert_as_in_one_process(tmp_path, config)
+
+
+def test_ranks_share_a_time_budget(tmp_path):
+    search = {"sweep": {"fit.lr": {"log": [1e-5, 0.1]}}, "search": {"minutes": 0.25, "halving": 3}}
+    output, codes = finish(launch(tmp_path, STUDY | search))
+    assert codes == [0] and "search.minutes allowed" in output, output
+    assert_as_in_one_process(tmp_path, tmp_path / "run" / "config.yaml")
+
+
 def test_a_failed_rank_ends_every_node_with_its_error(tmp_path):
     (tmp_path / "failing.py").write_text(FAILING)
     output, codes = finish(launch(tmp_path, STUDY | {"model": {"factory": "failing:Net"}}, ranks=1, nodes=2))

@@ -109,6 +109,16 @@ def test_a_failed_job_is_reported_and_submitting_again_runs_only_what_is_missing
 
 
 @pytest.mark.slow
+def test_an_array_halves_and_grows_a_study(slurm, tmp_path):
+    config = STUDY | {"sweep": {"fit.lr": {"log": [1e-5, 0.1]}}, "cluster": STUDY["cluster"] | {"jobs": 2}}
+    for samples in (9, 14):
+        config["search"] = {"samples": samples, "halving": 3}
+        assert len(submit(slurm, tmp_path, config)) == 2
+        drained(slurm)
+    assert_as_trained_here(tmp_path, config)
+
+
+@pytest.mark.slow
 def test_the_device_is_checked_on_the_node_and_its_error_shows_in_status(slurm, tmp_path):
     cluster = {"cpus": 1, "setup": ["export CUDA_VISIBLE_DEVICES="], "options": {"comment": "no gpu"}}
     submit(slurm, tmp_path, STUDY | {"device": "cuda", "cluster": cluster})
