@@ -74,14 +74,23 @@ def gpu_is_faster(work: Sequence[Work]) -> bool:
     if cpu_seconds < _GPU_MARGIN * _GPU_START_SECONDS or not torch.cuda.is_available():
         return False
     card = present_card()
-    return cpu_seconds > _GPU_MARGIN * (_GPU_START_SECONDS + sum(part.gpu_seconds(card) for part in work))
+    gpu_seconds = ranks_per_gpu() * sum(part.gpu_seconds(card) for part in work)
+    return cpu_seconds > _GPU_MARGIN * (_GPU_START_SECONDS + gpu_seconds)
 
 
-def choose_device(wanted: str | torch.device, *work: Work | float) -> torch.device:
+def own_gpu() -> torch.device:
+    """torchrun's ranks on a node take its cards in turn."""
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+
+def ranks_per_gpu() -> int:
+    return -(-int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // max(1, torch.cuda.device_count()))
+
+
+def choose_device(wanted: str | torch.device, *work: Work) -> torch.device:
     """The device to compute on. auto takes a GPU only if it would clearly end all this work sooner."""
     if wanted == "auto":
-        parts = [part for part in work if isinstance(part, Work)] or [Work(*work[:1] or [0.0])]  # type: ignore[arg-type]
-        wanted = "cuda" if gpu_is_faster(parts) else "cpu"
+        wanted = "cuda" if gpu_is_faster(work) else "cpu"
     if str(wanted).partition(":")[0] not in ("cpu", "cuda"):
         raise UserError(f"device: {wanted!r} should be auto, cpu or cuda.")
     device = torch.device(wanted)
@@ -89,7 +98,7 @@ def choose_device(wanted: str | torch.device, *work: Work | float) -> torch.devi
         if not torch.cuda.is_available():
             raise UserError("device: cuda, but torch finds no GPU on this machine. Set device to cpu or auto.")
         if device.index is None:
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+            device = own_gpu()
     return device
 
 
@@ -99,14 +108,14 @@ def real_type(precision: str) -> torch.dtype:
 
 
 def describe(device: torch.device) -> str:
-    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+    return "cpu" if device.type == "cpu" else f"cuda ({torch.cuda.get_device_name(device)})"
 
 
 def free_bytes(device: torch.device) -> int:
     """Memory that a study may plan to use."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return free_host_bytes()
+    if device.type == "cpu":
+        return free_host_bytes()
+    return torch.cuda.mem_get_info(device)[0] // ranks_per_gpu()
 
 
 def require_memory(n_bytes: float, what: str, fix: str) -> None:

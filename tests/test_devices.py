@@ -7,8 +7,9 @@ from torch import nn
 from fa_torch.api import make_task
 from fa_torch.config.fit import FitConfig
 from fa_torch.config.study import read_study
-from fa_torch.devices import choose_device, exact_fit_work
+from fa_torch.devices import choose_device, exact_fit_work, free_bytes
 from fa_torch.models.description import Network
+from fa_torch.study.cluster.ranks import join
 from fa_torch.training.size import TrainingSize, row_flops
 
 
@@ -67,3 +68,27 @@ def test_agents_with_small_networks_stay_on_the_cpu(seeds):
 def test_agents_with_large_networks_take_the_gpu():
     agent = {"name": "neural", "hidden": [2048, 2048], "replay": {"batch_size": 1024}}
     assert make_task(read_study({"task": "bandit", "agent": agent, "seeds": 16}, ()))._device(0).type == "cuda"
+
+
+@pytest.mark.parametrize(("epochs", "device"), [(1, "cpu"), (3000, "cuda")])
+def test_a_study_of_a_convolutional_module_takes_the_gpu_once_it_is_long(configs, epochs, device):
+    task = make_task(read_study(configs / "custom" / "digits.yaml", [f"fit.epochs={epochs}", "seeds=64"]))
+    assert task._methods[False].device.type == device
+
+
+@pytest.mark.parametrize(("n_ranks", "backend"), [(1, "cpu:gloo,cuda:nccl"), (3, "gloo")])
+def test_ranks_that_share_a_card_do_without_nccl_and_share_its_memory(monkeypatch, n_ranks, backend):
+    class Joined(Exception): ...
+
+    def init_process_group(backend, timeout):
+        raise Joined(backend)
+
+    for name, value in {"WORLD_SIZE": 6, "LOCAL_WORLD_SIZE": n_ranks, "LOCAL_RANK": n_ranks - 1}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(torch.distributed, "init_process_group", init_process_group)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (600, 1000))
+    with pytest.raises(Joined, match=f"^{backend}$"):
+        join("cuda")
+    assert choose_device("cuda") == torch.device("cuda", 0) and free_bytes(choose_device("cuda")) == 600 / n_ranks

@@ -9,7 +9,7 @@ import numpy as np
 from fa_torch.arrays import Array, State, unnest
 from fa_torch.config.study import Study
 from fa_torch.config.td import CHAINS, FeaturesConfig, TDConfig, TDEnvConfig
-from fa_torch.devices import Work, choose_device, gpu_is_faster, require_memory
+from fa_torch.devices import Work, choose_device, require_memory
 from fa_torch.errors import UserError
 from fa_torch.jit.threads import n_threads
 from fa_torch.models.description import Network
@@ -132,7 +132,7 @@ class TDTask(Task[TDConfig]):
             rows = updates * replay.batch_size
             seconds = 1.5 * rows * n_members * network.row_seconds()  # The targets cost half as much again.
             work.append(Work(seconds, n_members, network.layout.size, updates, length, rows, float64=float64))
-        return gpu_is_faster(work)
+        return choose_device("auto", *work).type != "cpu"
 
     def _stack_key(self, member: Member) -> Hashable:
         problem = self.problems[member.setting]

@@ -25,7 +25,10 @@ class TrainingSize(NamedTuple):
         fit = self.fit
         steps = fit.epochs * (1 if fit.batch_size == "full" else self.n_rows / fit.batch_size)
         seconds = fit.epochs * self.n_rows * self.n_members * row_seconds
-        return Work(seconds, self.n_members, n_weights, steps, is_module=is_module, float64=self.precision == "float64")
+        float64 = self.precision == "float64"
+        if fit.optimizer.factory or fit.scheduler.factory:  # Members take their steps one after another.
+            return Work(seconds, 1, n_weights, steps * self.n_members, is_module=True, float64=float64)
+        return Work(seconds, self.n_members, n_weights, steps, is_module=is_module, float64=float64)
 
     def of_network(self, network: Network) -> Work:
         return self._work(network.row_seconds(), network.layout.size, is_module=False)

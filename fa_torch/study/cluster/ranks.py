@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import distributed
 
+from fa_torch.devices import ranks_per_gpu
 from fa_torch.errors import RankLost, UserError
 
 T = TypeVar("T")
@@ -71,12 +72,13 @@ def _leave() -> None:
 
 
 def join(device: str) -> Ranks:
-    """gloo carries control messages and CPU gradients, and NCCL the gradients on GPUs."""
+    """gloo carries control messages and CPU gradients, and NCCL the gradients of ranks that have a GPU each."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
         return Ranks()
     # The group outlives the study: torchrun's store cannot serve a second one for the script's next study.
     if not distributed.is_initialized():
         gpus = device != "cpu" and torch.cuda.is_available() and distributed.is_nccl_available()
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=_TIMEOUT)
+        nccl = gpus and ranks_per_gpu() == 1  # It refuses two ranks on one card.
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=_TIMEOUT)
         atexit.register(_leave)
     return Ranks(distributed.get_rank(), distributed.get_world_size())

@@ -11,7 +11,7 @@ from torch import Tensor
 from fa_torch.arrays import Array, State
 from fa_torch.config.supervised import SupervisedConfig
 from fa_torch.data.splits import NON_TEST
-from fa_torch.devices import choose_device, require_memory
+from fa_torch.devices import choose_device, exact_fit_work, require_memory
 from fa_torch.errors import UserError
 from fa_torch.jit.threads import one_core
 from fa_torch.solvers.chunks import Chunks, is_small, product
@@ -49,9 +49,9 @@ class ExactMethod(Method):
     def _cache(self) -> ReductionCache:
         spec, settings = self._specs[0], one_per_setting(self._specs)
         width, n_rows = max(spec.width for spec in settings), len(spec.data)
-        seconds = (len(self._specs) if spec.data.classes else 1) * n_rows * width * min(width, n_rows) / 2e10
+        work = exact_fit_work(n_rows, width, len(self._specs) if spec.data.classes else 1)
         penalised = bool(spec.data.classes) or all(spec.config.fit.l1 or spec.config.fit.l2 for spec in settings)
-        return ReductionCache(choose_device(spec.config.device, seconds), penalised)
+        return ReductionCache(choose_device(spec.config.device, work), penalised)
 
     def check(self, spec: FitSpec) -> None:
         if spec.data.tensors and spec.data.tensors.read_anew:

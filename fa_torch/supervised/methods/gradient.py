@@ -11,7 +11,7 @@ from torch import nn
 
 from fa_torch.arrays import Array
 from fa_torch.config.fit import FitConfig
-from fa_torch.devices import choose_device, free_bytes, real_type, require_memory
+from fa_torch.devices import Work, choose_device, free_bytes, real_type, require_memory
 from fa_torch.jit.threads import n_threads
 from fa_torch.models.description import Network
 from fa_torch.models.layout import module_layout, module_tensors
@@ -29,6 +29,7 @@ from fa_torch.training.engines.learner import Learner
 from fa_torch.training.inputs import Batch
 from fa_torch.training.losses import Loss, RowLoss, cross_entropy, squared
 from fa_torch.training.optimizers import OptimizerSpec
+from fa_torch.training.size import TrainingSize
 
 # The members of a stack agree on these keys of `fit`. The others may differ.
 _SHARED_KEYS = ("method", "batch_size", "epochs", "accumulate", "shuffle", "restarts", "restart_epochs", "average")
@@ -49,6 +50,16 @@ def _custom_start(spec: FitSpec, start: int) -> nn.Module:
         return custom_module(
             spec.config.model, spec.features.encoder, spec.data.n_out, real_type(spec.config.precision)
         )
+
+
+def _work(spec: FitSpec, n_members: int) -> Work | None:
+    """None for a module that cannot go to a GPU."""
+    config = spec.config
+    size = TrainingSize(config.fit, len(spec.data), n_members, config.precision)
+    if config.model.name != "custom":
+        return size.of_network(_network(spec, spec.width))
+    examples = as_input(spec.features.encoder.examples, real_type(config.precision))
+    return size.of_module(_custom_start(spec, 0), examples) if torch.cuda.is_available() else None
 
 
 def _table_key(spec: FitSpec) -> Hashable:
@@ -84,16 +95,15 @@ class GradientMethod(Method):
 
     @cached_property
     def device(self) -> torch.device:
-        seconds = steps = 0.0
-        counts = Counter(id(spec.config) for spec in self._specs)
-        for spec in one_per_setting(self._specs):
-            fit, n_rows = spec.config.fit, len(spec.data)
-            row_seconds = _network(spec, spec.width).row_seconds()
-            if spec.config.model.factory and not spec.data.has_columns:  # A convolution uses each weight many times.
-                row_seconds = max(row_seconds, 6 * self._n_weights(spec) * (spec.width // 8) / 5e10)
-            seconds += counts[id(spec.config)] * fit.epochs * n_rows * row_seconds
-            steps = max(steps, fit.epochs * (1 if fit.batch_size == "full" else n_rows / fit.batch_size))
-        return choose_device(self._specs[0].config.device, seconds / min(n_threads(), len(self._specs)), steps)
+        wanted = self._specs[0].config.device
+        if wanted != "auto":
+            return choose_device(wanted)
+        settings, counts = one_per_setting(self._specs), Counter(id(spec.config) for spec in self._specs)
+        stacks: dict[Hashable, list[FitSpec]] = {}
+        for spec in settings:
+            stacks.setdefault(self.stack_key(spec), []).append(spec)
+        work = [_work(own[0], sum(counts[id(spec.config)] for spec in own)) for own in stacks.values()]
+        return choose_device("auto", *filter(None, work)) if all(work) else torch.device("cpu")
 
     def check(self, spec: FitSpec) -> None:
         config, cpu, module = spec.config, torch.device("cpu"), None
@@ -132,7 +142,7 @@ class GradientMethod(Method):
 
     def max_stack_size(self, spec: FitSpec) -> int:
         member, table = self._bytes(spec)
-        on_gpu = spec.config.device == "cuda" or (spec.config.device == "auto" and self.device.type == "cuda")
+        on_gpu = spec.config.device == "cuda" or (spec.config.device == "auto" and self.device.type != "cpu")
         room = free_bytes(self.device if on_gpu and torch.cuda.is_available() else torch.device("cpu")) // 3
         if table * max(1, spec.splits.n_folds) > room:
             return room // (table + member)
