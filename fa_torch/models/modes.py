@@ -47,7 +47,7 @@ def training(module: nn.Module) -> Iterator[None]:
 
 
 def default_generator(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
 
 
 @contextmanager

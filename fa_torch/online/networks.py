@@ -21,7 +21,6 @@ class AgentNetworks:
         self.real = np.float64 if self.engine.dtype == torch.float64 else np.float32
         self._source = torch.arange(len(work), device=work.device)
         self._in_order: dict[int, Array] = {}
-        self._batch: Tables | None = None
 
     @property
     def can_be_compiled(self) -> bool:
@@ -64,11 +63,7 @@ class AgentNetworks:
         rows = self._all_rows(x.shape[1]) if rows is None else rows
         if isinstance(self.engine, NumbaEngine):
             return self.engine.step_on_host(x, y, rows, lr)
-        if self._batch is None or self._batch.x.shape != x.shape:
-            self._batch = Tables(self._send(x.copy()), self._send(y.copy()), self._source)
-        self._batch.x.copy_(torch.from_numpy(x))  # A captured step reads the same buffers each time.
-        self._batch.y.copy_(torch.from_numpy(y))
-        return self.engine.train(self._batch, self._send(rows), self._send(lr))
+        return self.engine.train(Tables(self._send(x), self._send(y), self._source), self._send(rows), self._send(lr))
 
     def state(self) -> State:
         """`store` is the weights and both moments, (3, M, P), and `totals` the summed loss and its rows, (M, 2)."""

@@ -13,11 +13,12 @@ from fa_torch.arrays import Array
 from fa_torch.config.fit import FitConfig
 from fa_torch.jit.decorators import jit_kernel
 from fa_torch.jit.streams import shuffle, stream_keys
-from fa_torch.jit.threads import n_threads, parallel_for
+from fa_torch.jit.threads import parallel_for
 from fa_torch.training.engines.base import Engine, StateDict, Tables
 from fa_torch.training.schedules import Schedules
 
 SLICE_SECONDS = 0.25  # Of one call to an engine, so that signals and checkpoints never wait long.
+_SLICE_GROWTH = 8  # The most by which one slice has more steps than the last.
 _PLANNED_ROWS = 2**22  # Row numbers written ahead at once, on a CPU and
 _PLANNED_GPU_ROWS = 2**25  # on a GPU.
 Split = Literal["train", "held_out", "valid"]
@@ -165,15 +166,14 @@ class TableBatches:
     def train(self, engine: Engine, running: Array, until_epoch: int) -> bool:
         """Train the running members for a slice of time. Returns whether that epoch is now complete."""
         step_seconds, last = engine.step_seconds(self._size), until_epoch * self._plan.steps_per_epoch
-        on_cpu = self._device.type == "cpu"
         if not engine.work.data_parallel:  # Ranks must end their slices at the same step.
-            step_seconds = self._measured_step_seconds or step_seconds / (n_threads() if on_cpu else 1)
-        planned_rows = _PLANNED_ROWS if on_cpu else _PLANNED_GPU_ROWS
+            step_seconds = self._measured_step_seconds or step_seconds
+        planned_rows = _PLANNED_ROWS if self._device.type == "cpu" else _PLANNED_GPU_ROWS
         affordable = min(SLICE_SECONDS / step_seconds, planned_rows / (len(running) * self._size))
         n_steps, began = min(last - self.step, max(1, int(affordable))), time.perf_counter()
         engine.train(self.tables, *self._next_steps(running, n_steps))
+        if engine.device.type != "cpu":  # So far the steps are only queued.
+            torch.cuda.synchronize(engine.device)
         self.step += n_steps
-        # The bounds discount a slice that compiled a kernel, or that only queued work on a GPU.
-        measured = (time.perf_counter() - began) / n_steps
-        self._measured_step_seconds = min(max(measured, step_seconds / 2), step_seconds * 4)
+        self._measured_step_seconds = max((time.perf_counter() - began) / n_steps, step_seconds / _SLICE_GROWTH)
         return self.step == last

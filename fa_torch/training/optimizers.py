@@ -86,26 +86,45 @@ def clip_gradient(gradient: Tensor, clip_norm: Tensor) -> None:
     gradient.mul_(torch.where(clip_norm > 0, factor.clamp(max=1), 1.0).to(gradient))
 
 
-def adam_step(
-    weights: Tensor, gradient: Tensor, state: OptimizerState, hyper: Hyperparameters[Tensor], lr: Tensor, moving: Tensor
-) -> None:
-    """torch.optim.Adam's step, which overwrites the gradient. lr and moving: (M, 1).
+class StepFactors(NamedTuple):
+    """All that depends on the step size and the step's number, worked out for many steps at once. (M, 1) each.
 
-    A member that is not moving has an lr of 0, and keeps its moments too. A zero gradient would decay them.
+    A member that takes no step has factors that leave its weights and moments alone. A zero gradient would not.
     """
-    real, count = weights.dtype, state.steps.clamp(min=1)[:, None]
-    state.first_moment.lerp_(gradient, ((1 - hyper.momentum) * moving).to(real))
-    state.second_moment.lerp_(gradient.square_(), ((1 - hyper.beta2) * moving).to(real))
-    unbias = (1 - hyper.beta2**count).rsqrt().to(real)
-    denominator = torch.addcmul(hyper.eps.to(real), state.second_moment.sqrt(), unbias)
-    direction = torch.div(state.first_moment, denominator, out=denominator)
-    weights.addcmul_(direction, (-lr / (1 - hyper.momentum**count)).to(real))
+
+    decay: Tensor  # Of the penalised weights.
+    first: Tensor  # Adam: the gradient's part in the first moment. SGD: the part of the buffer that is kept.
+    second: Tensor  # Adam: its square's part in the second moment. SGD: the gradient's part in the buffer.
+    scale: Tensor  # Adam subtracts first_moment / (scale √second_moment + offset), and SGD scale × the buffer.
+    offset: Tensor
 
 
-def sgd_step(
-    weights: Tensor, gradient: Tensor, state: OptimizerState, hyper: Hyperparameters[Tensor], lr: Tensor, moving: Tensor
-) -> None:
-    """torch.optim.SGD's step with momentum, with the arguments of `adam_step`."""
-    real = weights.dtype
-    state.first_moment.mul_(torch.where(moving, hyper.momentum, 1.0).to(real)).addcmul_(gradient, moving.to(real))
-    weights.addcmul_(state.first_moment, (-lr).to(real))
+def step_factors(
+    method: str, hyper: Hyperparameters[Tensor], state: OptimizerState, lr: Tensor, moving: Tensor
+) -> Tensor:
+    """Count S steps as taken, and return their (S, 5, M, 1) `StepFactors`. lr and moving: (M, S)."""
+    real, lr = state.first_moment.dtype, lr * moving
+    count = (state.steps[:, None] + moving.cumsum(dim=1)).clamp_(min=1)
+    state.steps.add_(moving.sum(dim=1))
+    if method == "sgd":
+        own = [torch.where(moving, hyper.momentum, 1.0), moving.double(), lr, lr]
+    else:
+        inverse = (1 - hyper.momentum**count) / lr  # Infinite for an lr of 0, and so is the offset.
+        scale = (inverse * (1 - hyper.beta2**count).rsqrt()).clamp_(max=torch.finfo(real).max)
+        own = [(1 - hyper.momentum) * moving, (1 - hyper.beta2) * moving, scale, inverse * hyper.eps]
+    factors = torch.stack([lr * hyper.weight_decay, *own]).permute(2, 0, 1)[..., None]
+    return factors.to(real, memory_format=torch.contiguous_format, copy=True)
+
+
+def adam_step(weights: Tensor, gradient: Tensor, state: OptimizerState, factors: StepFactors) -> None:
+    """torch.optim.Adam's step, which overwrites the gradient."""
+    state.first_moment.lerp_(gradient, factors.first)
+    state.second_moment.lerp_(gradient.square_(), factors.second)
+    root = torch.sqrt(state.second_moment, out=gradient)
+    weights.addcdiv_(state.first_moment, torch.addcmul(factors.offset, root, factors.scale, out=root), value=-1)
+
+
+def sgd_step(weights: Tensor, gradient: Tensor, state: OptimizerState, factors: StepFactors) -> None:
+    """torch.optim.SGD's step with momentum."""
+    state.first_moment.mul_(factors.first).addcmul_(gradient, factors.second)
+    weights.addcmul_(state.first_moment, factors.scale, value=-1)

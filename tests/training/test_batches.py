@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from fa_torch.config.fit import FitConfig
+from fa_torch.devices import choose_device
 from fa_torch.training import batches
 from fa_torch.training.batches import RowCounts, TableBatches
 from fa_torch.training.engines.base import Tables
@@ -14,7 +15,7 @@ from fa_torch.training.engines.base import Tables
 def source(fits, seeds, n_train, device="cpu"):
     counts = RowCounts(np.array(n_train), np.full(len(fits), 2), 30 - np.array(n_train))
     tables = Tables(None, None, torch.zeros(len(fits), dtype=torch.int64, device=device))
-    return TableBatches(tables, counts, fits, seeds, steps_before=3)
+    return TableBatches(tables, counts, fits, seeds)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -23,7 +24,7 @@ def test_shared_orders_and_step_sizes_are_each_members_own(device):
     members = [(lr, name, seed, n) for lr in (0.1, 0.03) for name in schedules for seed in (4, 9) for n in (16, 21)]
     fits = [FitConfig(lr=lr, schedule=name, batch_size=4, epochs=5) for lr, name, *_ in members]
     _, _, seeds, n_train = zip(*members, strict=True)
-    own, shared = source(fits, seeds, n_train), source(fits, seeds, n_train, device)
+    own, shared = source(fits, seeds, n_train), source(fits, seeds, n_train, choose_device(device))
     shared._groups = shared._group_members()
     running = ~np.isin(np.arange(24), [0, 5, 17, 23])  # The whole group of 5 and 17 has stopped.
     own.step = shared.step = 4

@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from fa_torch.config.fit import FitConfig
+from fa_torch.devices import choose_device
 from fa_torch.models.description import Network
 from fa_torch.training import batches, losses
 from fa_torch.training.batches import RowCounts, TableBatches
@@ -17,14 +18,13 @@ from fa_torch.training.callbacks import LossCurves, callbacks_for
 from fa_torch.training.engines import cuda_graph
 from fa_torch.training.engines.base import Tables, Workload
 from fa_torch.training.engines.select import make_engine, select_engine
-from fa_torch.training.engines.stacked import StackedNetworks
 from fa_torch.training.inputs import Batch
 from fa_torch.training.loop import TrainingLoop
 from fa_torch.training.losses import RowLoss
 from fa_torch.training.optimizers import OptimizerSpec
 
 NETWORK = Network((3, 7, 2))
-CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+CPU = torch.device("cpu")
 OPTIONS = [
     {"method": "sgd", "momentum": 0.9, "schedule": "cosine", "l1": 1e-3},
     {"patience": 3, "clip_norm": 0.7, "schedule": "inverse"},
@@ -45,7 +45,7 @@ def _guard_tritons_buffers(request):
 
 def build(engine, loss, fits, starts, device=CPU):
     weights = torch.tensor(np.array([NETWORK.initial(*start) for start in starts]))
-    device = CUDA if engine.endswith("cuda") else device
+    device = choose_device("cuda") if engine.endswith("cuda") else device
     work = Workload(loss, OptimizerSpec.of(fits), device, "float64", seeds=[seed for seed, _ in starts])
     n_targets = 1 if loss.function is losses.cross_entropy else 2
     if engine.endswith("modules"):
@@ -176,45 +176,25 @@ def test_an_engine_is_refused_for_work_that_takes_no_gradient_steps(train):
         train(data={"name": "lecture"}, engine="stacked")
 
 
-@pytest.mark.parametrize("method", ["sgd", "adam"])
-@pytest.mark.parametrize("loss", [losses.squared, losses.logistic, losses.cross_entropy])
-def test_the_gpu_step_keeps_every_tensor_on_its_device_and_never_reads_one_back(method, loss):
-    # A meta tensor has no values to read, and mixing it with a CPU tensor is an error.
-    network, optimizer = Network((3, 7, 1)), OptimizerSpec.of([FitConfig(method=method, l1=0.1, l2=0.1)] * 2)
-    start = torch.zeros(2, network.layout.size)
-    engine = StackedNetworks(Workload(RowLoss(loss), optimizer, torch.device("meta"), "float32", network, start))
-    with torch.device("meta"):
-        tables = Tables(torch.zeros(1, 9, 3), torch.zeros(1, 9, 1), torch.zeros(2, dtype=torch.int64))
-        rows, lr = torch.zeros(2, 4, dtype=torch.int32), torch.ones(2)
-    engine.step(tables, rows, lr)
-    assert all(values.is_meta for values in engine.state_dict().values())
-
-
-def test_a_graph_that_differs_from_the_eager_step_is_not_used(monkeypatch):
-    value = torch.ones(1)
-    monkeypatch.setattr(cuda_graph, "capture", lambda step, device: lambda: value.add_(2))
-    with pytest.warns(UserWarning, match="eagerly"):
-        step = cuda_graph.checked_replay(lambda: value.add_(1), [value])
-    step()
-    assert value.item() == 2
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize("options", OPTIONS)
-@pytest.mark.filterwarnings("error:A CUDA graph")
+@pytest.mark.filterwarnings("error:Steps run eagerly")
 def test_cuda_graphs_equal_eager_steps_and_the_cpu(options, monkeypatch):
-    replayed, cpu = finish(stack([0, 1, 2], "stacked", options, CUDA)), finish(stack([0, 1, 2], "numba", options))
-    monkeypatch.setattr(cuda_graph, "capture", lambda step, device: step)
-    eager = finish(stack([0, 1, 2], "stacked", options, CUDA))
+    replayed, cpu = (
+        finish(stack([0, 1, 2], "stacked", options, choose_device("cuda"))),
+        finish(stack([0, 1, 2], "numba", options)),
+    )
+    monkeypatch.setattr(cuda_graph, "MOST_GRAPHS", 0)
+    eager = finish(stack([0, 1, 2], "stacked", options, choose_device("cuda")))
     for other in (eager, cpu):
         assert_close(replayed["weights"][:2], other["weights"][:2])
 
 
 @pytest.mark.cuda
 def test_resuming_on_cuda_changes_nothing(monkeypatch):
-    whole = finish(stack([0, 1], "stacked", OPTIONS[0], CUDA))
+    whole = finish(stack([0, 1], "stacked", OPTIONS[0], choose_device("cuda")))
     monkeypatch.setattr(batches, "SLICE_SECONDS", 1e-12)
-    first, second = (stack([0, 1], "stacked", OPTIONS[0], CUDA) for _ in range(2))
+    first, second = (stack([0, 1], "stacked", OPTIONS[0], choose_device("cuda")) for _ in range(2))
     for _ in range(7):
         first.advance()
     second.load_state_dict(first.state_dict())

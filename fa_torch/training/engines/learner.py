@@ -143,7 +143,8 @@ class Learner:
 
     def take_losses(self) -> tuple[float, int]:
         """The summed loss and the number of rows trained on since the last call."""
-        losses, self._losses = [(loss.item(), n_rows) for loss, n_rows in self._losses], []
+        values = torch.stack([loss for loss, _ in self._losses]).tolist() if self._losses else []  # One wait for a GPU.
+        losses, self._losses = [(loss, n_rows) for loss, (_, n_rows) in zip(values, self._losses, strict=True)], []
         # A mean over a batch whose targets are all masked is NaN, but has no gradient, and so does no harm.
         may_mask = isinstance(self.work.loss, UserLoss) and self._scaler is None
         defined = [(loss, n_rows) for loss, n_rows in losses if not math.isnan(loss)]

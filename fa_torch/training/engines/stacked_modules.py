@@ -2,8 +2,8 @@
 
 import pickle
 import random
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from fa_torch.models.description import has_hooks
 from fa_torch.models.layout import module_tensors
 from fa_torch.models.modes import evaluating, step_seed, training
 from fa_torch.training.engines.base import EVALUATED_ROWS, Support, Tables, Workload, autocast, matmul_precision
-from fa_torch.training.engines.layers import TrainingLayers
+from fa_torch.training.engines.member_layers import MaskSpec, MemberLayers
 from fa_torch.training.engines.numba.engine import kernel_optimizer, update
 from fa_torch.training.engines.numba.kernel import KernelOptimizer
 from fa_torch.training.engines.stacked import CHUNK_VALUES, StackedEngine
@@ -25,36 +25,9 @@ from fa_torch.training.engines.stacked import CHUNK_VALUES, StackedEngine
 class Group(NamedTuple):
     """Members whose batches have one size. A module may mix its rows, so a short batch is never padded."""
 
-    members: Tensor | slice
+    members: Array
+    index: Tensor | slice  # The same, to select them on the device.
     n_rows: int
-    seeds: list[int]  # Of each one's random draws. It is empty for a single member that draws as its caller would.
-
-
-class MemberLayers(TrainingLayers):
-    """Gives each member the dropout masks that it would draw alone. Members of one seed share them."""
-
-    place: Tensor  # Inside vmap, that of the member's seed among the distinct ones.
-
-    def __init__(self, seeds: list[int], device: torch.device) -> None:
-        super().__init__()
-        places = {seed: place for place, seed in enumerate(dict.fromkeys(seeds))}
-        self._seeds, self._device = list(places), device
-        self.places = torch.tensor([places[seed] for seed in seeds] or [0], device=device)
-
-    @cached_property
-    def _generators(self) -> Sequence[torch.Generator | None]:
-        return [torch.Generator(self._device).manual_seed(seed) for seed in self._seeds] or [None]
-
-    def rewrites_batch_norm(self, values: Tensor) -> bool:
-        return values.ndim == 2  # vmap's own rule would transpose these, which slows every operation after it.
-
-    def mask(self, shape: torch.Size, keep: float, dtype: torch.dtype) -> Tensor:
-        with torch._C._DisableFuncTorch():  # vmap refuses even a draw that involves no batched tensor.
-            masks = torch.empty(len(self._generators), shape.numel(), dtype=dtype, device=self._device)
-            for mask, generator in zip(masks.unbind(), self._generators, strict=True):
-                mask.bernoulli_(keep, generator=generator)
-            masks /= keep
-        return (masks if len(masks) == 1 else nn.functional.embedding(self.place, masks)).view(shape)
 
 
 class Slot(NamedTuple):
@@ -94,16 +67,12 @@ class StackedModules(StackedEngine):
         ]
         self._learned = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
         self._buffers = {at: tensors[at].dtype for at in range(len(list(self._module.parameters())), len(tensors))}
+        self._masks: dict[int, list[MaskSpec]] = {}  # That a step draws, by its number of rows.
+        self._send = lru_cache(256)(partial(torch.tensor, device=self.device))  # Sending waits for a GPU.
 
     @cached_property
     def _kernel_optimizer(self) -> KernelOptimizer:
         return kernel_optimizer(self)
-
-    def _update(self, lr: Tensor, moving: Tensor) -> None:
-        if self.device.type != "cpu":
-            return super()._update(lr, moving)
-        # The compiled step makes one pass over the weights, where tensor operations make a dozen.
-        return update(self._kernel_optimizer, self.weights.numpy(), self._gradient.numpy(), lr.numpy(), moving.numpy())
 
     @classmethod
     def supports(cls, work: Workload) -> Support:
@@ -120,18 +89,17 @@ class StackedModules(StackedEngine):
                 return Support(f"a parameter is not {work.dtype}")
             if any(b.is_complex() or not torch.equal(b, b.to(work.dtype).to(b.dtype)) for b in module.buffers()):
                 return Support(f"{work.dtype} cannot hold a buffer's values")
-        x, y = (values.to(work.device)[None] for values in (work.example.inputs, work.example.targets))
-        return cls(work.subset([0, 0]))._try(Tables(x, y, torch.zeros(2, dtype=torch.int64, device=work.device)))
+        x, y = (torch.stack([values.to(work.device)] * 2) for values in (work.example.inputs, work.example.targets))
+        return cls(work.subset([0, 0]))._try(x, y)
 
     @torch.enable_grad()
-    def _try(self, tables: Tables) -> Support:
-        group, before = Group(slice(None), tables.x.shape[1], [0, 0]), _python_state(self._module)
-        rows, tensors = torch.arange(group.n_rows, device=self.device).expand(2, -1), self._tensors(group)
+    def _try(self, x: Tensor, y: Tensor) -> Support:
+        before, tensors = _python_state(self._module), self._tensors(slice(None))
         try:
             with evaluating(self._module), torch.no_grad():
-                self._forward(tensors, tables, rows, group, want_loss=False)
+                self._forward(tensors, x, y, self._layers([0, 0]), want_loss=False)
             with training(self._module):
-                losses = self._forward(tensors, tables, rows, group)
+                losses = self._forward(tensors, x, y, self._layers([0, 0]))
             gradients = torch.autograd.grad(losses.sum(), [tensors[at] for at in self._learned], allow_unused=True)
         except RuntimeError as error:  # A random draw, a branch on the data, or an operation that vmap lacks.
             return Support(f"vmap cannot batch the module or the loss ({str(error).partition('. ')[0]})")
@@ -142,19 +110,39 @@ class StackedModules(StackedEngine):
     def step_seconds(self, batch_size: int) -> float:
         return 5e-4 + len(self) * batch_size * self.work.module_row_seconds
 
-    def _groups(self, counts: Array, steps: Array, tables: Tables) -> Iterator[Group]:
-        """counts: (M,) rows of each member, and steps: what its draws follow. A large group is cut, to save memory."""
+    def _group(self, members: Array, n_rows: int) -> Group:
+        is_whole = len(members) == len(self)
+        if self.graphs.enabled and not is_whole:  # Repeat a member, so that few graphs serve as members stop.
+            size = min(len(self), 1 << (len(members) - 1).bit_length())
+            members = np.pad(members, (0, size - len(members)), "edge")
+        return Group(members, slice(None) if is_whole else self._send(tuple(members.tolist())), n_rows)
+
+    def _groups(self, counts: Array, tables: Tables) -> Iterator[Group]:
+        """counts: (M,) rows of each member. A large group is cut, to save memory."""
         values_per_row = max(256, 32 * tables.x[0, 0].numel())
         for n_rows in set(counts.tolist()) - {0}:
             everyone, most = np.flatnonzero(counts == n_rows), max(1, CHUNK_VALUES // (n_rows * values_per_row))
-            for members in (everyone[start : start + most] for start in range(0, len(everyone), most)):
-                seeds = [step_seed(self.work.seeds[m], int(steps[m])) for m in members if self.work.seeds]
-                chosen = slice(None) if len(members) == len(self) else torch.from_numpy(members).to(self.device)
-                yield Group(chosen, n_rows, seeds)
+            for start in range(0, len(everyone), most):
+                yield self._group(everyone[start : start + most], n_rows)
 
-    def _tensors(self, group: Group) -> list[Tensor]:
-        """The group's parameters, and copies of its buffers that the module may change."""
-        tensors = [block[group.members] for block in self._blocks]
+    def _layers(self, seeds: list[int]) -> MemberLayers:
+        return MemberLayers.seeded(seeds, self._send)
+
+    def _layers_at(self, group: Group, steps: Array) -> MemberLayers:
+        """steps: (M,), what each member's draws follow. A single member without a seed draws as its caller would."""
+        seeds = self.work.seeds
+        return self._layers([step_seed(seeds[m], int(steps[m])) for m in group.members.tolist() if seeds])
+
+    def _batch(self, tables: Tables, rows: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+        chosen = tables.source[group.index, None] * tables.x.shape[1] + rows[group.index, : group.n_rows]
+        x, y = (
+            t.flatten(0, 1).index_select(0, chosen.flatten()).unflatten(0, chosen.shape) for t in (tables.x, tables.y)
+        )
+        return x, y
+
+    def _tensors(self, index: Tensor | slice) -> list[Tensor]:
+        """These members' parameters, and copies of their buffers that the module may change."""
+        tensors = [block[index] for block in self._blocks]
         for at in self._learned:
             tensors[at] = tensors[at].detach().requires_grad_()
         for at, dtype in self._buffers.items():
@@ -162,10 +150,9 @@ class StackedModules(StackedEngine):
         return tensors
 
     def _forward(
-        self, tensors: list[Tensor], tables: Tables, rows: Tensor, group: Group, want_loss: bool = True
+        self, tensors: list[Tensor], x: Tensor, y: Tensor, layers: MemberLayers, want_loss: bool = True
     ) -> Tensor:
         """The (m,) mean losses, or the (m, n, K) outputs. The buffers in `tensors` take their new values."""
-        layers = MemberLayers(group.seeds, self.device)
 
         def one_member(x: Tensor, y: Tensor, place: Tensor, *own: Tensor) -> tuple[Tensor, ...]:
             layers.place, after = place, list(own)
@@ -180,10 +167,6 @@ class StackedModules(StackedEngine):
             result = self.work.loss.of_batch(outputs, y) if want_loss else outputs.reshape(x.shape[0], -1)
             return result, *(after[at] for at in self._buffers)
 
-        chosen = tables.source[group.members, None] * tables.x.shape[1] + rows[group.members, : group.n_rows]
-        x, y = (
-            t.flatten(0, 1).index_select(0, chosen.flatten()).unflatten(0, chosen.shape) for t in (tables.x, tables.y)
-        )
         with autocast(self.work.precision, self.device):
             results, *buffers = torch.vmap(one_member)(x, y, layers.places, *tensors)
         tensors[len(tensors) - len(buffers) :] = buffers
@@ -191,28 +174,53 @@ class StackedModules(StackedEngine):
         return found
 
     @torch.enable_grad()
-    def _backward(self, tables: Tables, rows: Tensor, counts: Array, steps: Array) -> Tensor:
-        """Fill self._gradient, move the buffers, and return the (M,) summed losses."""
-        total = torch.zeros_like(self.loss_sum)
+    def _backward(self, x: Tensor, y: Tensor, index: Tensor | slice, layers: MemberLayers) -> None:
+        """For these members, fill self._gradient, move the buffers, and add to the summed losses."""
+        tensors = self._tensors(index)
+        losses = self._forward(tensors, x, y, layers)
+        gradients = torch.autograd.grad(losses.sum(), [tensors[at] for at in self._learned], materialize_grads=True)
+        for at, gradient in zip(self._learned, gradients, strict=True):
+            self._gradient_blocks[at][index] = gradient
+        for at in self._buffers:
+            self._blocks[at][index] = tensors[at].detach().to(self.dtype)
+        self.loss_sum[index] += losses.detach().double() * x.shape[1]
+
+    def _replay_backward(self, x: Tensor, y: Tensor, group: Group, steps: Array) -> None:
+        """A graph cannot seed a generator for each member, so the masks are drawn beforehand."""
+        if group.n_rows not in self._masks:
+            with torch.no_grad():
+                self._forward(self._tensors(slice(1)), x[:1], y[:1], layers := self._layers([0]))
+            self._masks[group.n_rows] = layers.asked
+        specs = self._masks[group.n_rows]
+        masks = self._layers_at(group, steps).draw_for_members(specs) if specs else []
+        index = [] if isinstance(group.index, slice) else [group.index]
+
+        def backward(x: Tensor, y: Tensor, *others: Tensor) -> None:
+            layers = MemberLayers(torch.arange(len(x), device=self.device), given=others[len(index) :])
+            self._backward(x, y, others[0] if index else slice(None), layers)
+
+        self.graphs.run(backward, x, y, *index, *masks, kind="backward")
+
+    def _fill_gradient(self, tables: Tables, rows: Tensor, counts: Array, steps: Array, replay: bool) -> None:
         self._gradient.zero_()
-        for group in self._groups(counts, steps, tables):
-            tensors = self._tensors(group)
-            losses = self._forward(tensors, tables, rows, group)
-            gradients = torch.autograd.grad(losses.sum(), [tensors[at] for at in self._learned], materialize_grads=True)
-            for at, gradient in zip(self._learned, gradients, strict=True):
-                self._gradient_blocks[at][group.members] = gradient
-            for at in self._buffers:
-                self._blocks[at][group.members] = tensors[at].detach().to(self.dtype)
-            total[group.members] = losses.detach().double() * group.n_rows
-        return total
+        for group in self._groups(counts, tables):
+            if replay:
+                self._replay_backward(*self._batch(tables, rows, group), group, steps)
+            else:
+                self._backward(*self._batch(tables, rows, group), group.index, self._layers_at(group, steps))
 
     def train(self, tables: Tables, rows: Tensor, lr: Tensor) -> None:
         counts, steps = (rows >= 0).sum(dim=2), self.steps.cpu().numpy().copy()
+        factors = None if self.device.type == "cpu" else self._step_factors(lr, counts > 0)
         small = self.step_seconds(rows.shape[2]) < 8e-4
         with one_core(small), training(self._module), matmul_precision(self.work.precision):
             for step, host_counts in enumerate(counts.T.cpu().numpy()):
-                self.loss_sum += self._backward(tables, rows[:, step], host_counts, steps)
-                self._update(lr[:, step], counts[:, step] > 0)
+                self._fill_gradient(tables, rows[:, step], host_counts, steps, replay=self.graphs.enabled)
+                if factors is None:  # The compiled step makes one pass over the weights, where tensors make six.
+                    arrays = self.weights.numpy(), self._gradient.numpy(), lr[:, step].numpy()
+                    update(self._kernel_optimizer, *arrays, (counts[:, step] > 0).numpy())
+                else:
+                    self.graphs.run(self._apply_gradient, factors[step], kind="update")
                 steps += host_counts > 0
         self.row_count += counts.sum(dim=1)
 
@@ -221,25 +229,28 @@ class StackedModules(StackedEngine):
         counts = (rows >= 0).sum(dim=1).cpu().numpy()
         with torch.no_grad(), evaluating(self._module):
             for start in range(0, counts.max(), EVALUATED_ROWS):
-                for group in self._groups((counts - start).clip(0, EVALUATED_ROWS), np.full(len(self), start), tables):
-                    yield start, group, self._forward(self._tensors(group), tables, rows[:, start:], group, want_loss)
+                for group in self._groups((counts - start).clip(0, EVALUATED_ROWS), tables):
+                    x, y = self._batch(tables, rows[:, start:], group)
+                    layers = self._layers_at(group, np.full(len(self), start))
+                    yield start, group, self._forward(self._tensors(group.index), x, y, layers, want_loss)
 
     def predict(self, tables: Tables, rows: Tensor) -> Tensor:
         outputs = self.weights.new_zeros(*rows.shape, 0)
         for start, group, piece in self._evaluated(tables, rows, want_loss=False):
             outputs = outputs if outputs.numel() else outputs.new_zeros(*rows.shape, piece.shape[2])
-            outputs[group.members, start : start + group.n_rows] = piece
+            outputs[group.index, start : start + group.n_rows] = piece
         return outputs
 
     def evaluate(self, tables: Tables, rows: Tensor) -> Tensor:
         total = torch.zeros_like(self.loss_sum)
         for _, group, losses in self._evaluated(tables, rows, want_loss=True):
-            total[group.members] += losses.double() * group.n_rows
+            total[group.index] += losses.double() * group.n_rows
         return total / (rows >= 0).sum(dim=1)
 
     def gradient(self, tables: Tables, rows: Tensor) -> Tensor:
-        before = self.weights.clone()
+        weights, loss_sum, counts = self.weights.clone(), self.loss_sum.clone(), (rows >= 0).sum(dim=1).cpu().numpy()
         with training(self._module):
-            self._backward(tables, rows, (rows >= 0).sum(dim=1).cpu().numpy(), self.steps.cpu().numpy())
-        self.weights.copy_(before)  # Only a training step may move running statistics.
+            self._fill_gradient(tables, rows, counts, self.steps.cpu().numpy(), replay=False)
+        self.weights.copy_(weights)  # Only a training step may move running statistics.
+        self.loss_sum.copy_(loss_sum)
         return self._gradient.clone()

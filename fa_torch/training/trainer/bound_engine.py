@@ -13,6 +13,7 @@ from fa_torch.models.layout import module_tensors
 from fa_torch.training.engines.base import Engine, FlatEngine
 from fa_torch.training.engines.module import ModuleEngine
 from fa_torch.training.engines.select import make_engine
+from fa_torch.training.engines.stacked_modules import StackedModules
 
 
 class BoundEngine:
@@ -48,6 +49,8 @@ class BoundEngine:
 
     def read_model(self) -> None:
         """Take up what the user has done to the model. A new hook or a frozen layer calls for another engine."""
+        if isinstance(self.engine, StackedModules):  # A graph would miss a changed attribute, such as dropout's p.
+            self.engine.graphs.disable()
         if self._views and self._present_signature() == self._signature:
             with torch.no_grad():
                 torch._foreach_copy_(self._views, self._tensors)

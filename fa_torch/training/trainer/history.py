@@ -31,12 +31,14 @@ def validate(
     module: nn.Module, valid: Batch | Loader, batch_size: int, work: Workload, metrics: Mapping[str, Metric]
 ) -> list[float]:
     """The mean loss, and then each metric."""
-    losses, kept = [], []
+    values, sizes, kept = [], [], []
     with evaluating(module):
         for batch in _own_batches(valid, batch_size, work.data_parallel):
             outputs, size = work.outputs(module, batch), work.loss.denominator(batch.targets, batch.n_rows)
-            losses.append((work.batch_loss(outputs, batch).item(), batch.n_rows if size is None else size))
+            values.append(work.batch_loss(outputs, batch))
+            sizes.append(batch.n_rows if size is None else size)
             kept += [to_device((outputs, batch.targets), torch.device("cpu"))] if metrics else []
+    losses = list(zip(torch.stack(values).tolist() if values else [], sizes, strict=True))  # One wait for a GPU.
     if work.data_parallel:
         losses, kept = ([item for own in from_all_ranks(items) for item in own] for items in (losses, kept))
     if not (losses := [(loss, size) for loss, size in losses if size]):

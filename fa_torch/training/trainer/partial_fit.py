@@ -23,7 +23,7 @@ from fa_torch.training.trainer.state import Data, TrainerState, why_module_only
 
 
 class RowsInOrder:
-    """The batches of one pass. Rows of the same shape can take the place of the last, as a CUDA graph needs."""
+    """The batches of one pass. Rows of the same shape can take the place of the last."""
 
     epochs_done = 0.0
 

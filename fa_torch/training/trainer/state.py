@@ -19,7 +19,7 @@ from fa_torch.study.cluster.ranks import join
 from fa_torch.training.engines.base import Engine, StateDict, Tables, Workload
 from fa_torch.training.engines.data_parallel import from_all_ranks
 from fa_torch.training.engines.module import ModuleEngine
-from fa_torch.training.inputs import Batch, fingerprint, map_tensors
+from fa_torch.training.inputs import Batch, fingerprint, map_tensors, tensors_in, to_device
 from fa_torch.training.loop import TrainingLoop
 from fa_torch.training.optimizers import OptimizerSpec
 from fa_torch.training.size import TrainingSize
@@ -82,7 +82,9 @@ class TrainerState:
             "format": FORMAT,
             "model": self.model.state_dict(),
             "loss": loss.state_dict() if isinstance(loss, nn.Module) else {},
-            "training": source.state_dict() if source else self.loaded,
+            "training": to_device(
+                source.state_dict() if source else self.loaded, torch.device("cpu")
+            ),  # So that it loads without a GPU.
             "history": self.history(),
             "random": self.random.states(),
         }
@@ -168,7 +170,7 @@ class TrainerState:
             lambda values: values[None] if stays else values[None].to(work.device),
             (data.inputs, data.targets, data.weights),
         )
-        return Tables(x, y, torch.zeros(len(work), dtype=torch.int64, device="cpu" if stays else work.device), weights)
+        return Tables(x, y, torch.zeros(len(work), dtype=torch.int64, device=next(tensors_in(x)).device), weights)
 
     def validate(self, module: nn.Module, valid: Data, work: Workload) -> list[float]:
         size = 2**62 if self.config.batch_size == "full" else max(256, _VALID_BATCHES * self.config.batch_size)

@@ -13,6 +13,7 @@ from fa_torch.bandits.environments import make_environment
 from fa_torch.bandits.inputs import ContextInput
 from fa_torch.config.bandit import BanditEnvConfig
 from fa_torch.config.study import read_study
+from fa_torch.devices import choose_device
 
 NEURAL = [{"name": "neural", "explore": rule, "hidden": [16]} for rule in ("squarecb", "epsilon", "ucb", "ts")]
 LEARNERS = [{"name": name} for name in ("linucb", "lints", "greedy", "ucb")] + NEURAL
@@ -89,6 +90,6 @@ def test_a_network_computes_the_same_after_a_change_of_scale_or_shape():
 def test_the_stacked_engine_learns_what_the_compiled_one_does(keys, device):
     x, _, rewards = ads(60, (0, 1, 2))
     compiled = agent_of(keys, (0, 1, 2), precision="float64")
-    graph = agent_of(keys, (0, 1, 2), precision="float64", device=device, engine="stacked")
+    graph = agent_of(keys, (0, 1, 2), precision="float64", device=choose_device(device), engine="stacked")
     assert_array_equal(graph.play(0, x, rewards, 1), compiled.play(0, x, rewards, 1))
     assert_allclose(graph.learner.weights.cpu(), compiled.learner.weights, atol=1e-6)
