@@ -87,14 +87,14 @@ class Learner:
 
     def backward(self, batches: Sequence[Batch]) -> tuple[Tensor, int]:
         """Find the gradient of the mean loss over all rows of the batches. Returns that loss and their number."""
-        n_rows, total = sum(batch.n_rows for batch in batches), None
+        if len(batches) == 1:
+            self._add_gradient(loss := self.work.loss_on(self.module, batches[0]))
+            return loss.detach(), batches[0].n_rows
+        n_rows, parts = sum(batch.n_rows for batch in batches), []
         for batch in batches:
-            loss = self.work.batch_loss(self.work.outputs(self.module, batch), batch)
-            loss = loss if len(batches) == 1 else loss * (batch.n_rows / n_rows)
-            self._add_gradient(loss)
-            total = loss.detach() if total is None else total + loss.detach()
-        assert total is not None
-        return total, n_rows
+            self._add_gradient(loss := self.work.loss_on(self.module, batch) * (batch.n_rows / n_rows))
+            parts.append(loss.detach())
+        return torch.stack(parts).sum(), n_rows
 
     def _zero_grad(self) -> None:
         if type(self.optimizer).zero_grad is not torch.optim.Optimizer.zero_grad:

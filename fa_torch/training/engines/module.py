@@ -23,6 +23,7 @@ from fa_torch.training.engines.data_parallel import DataParallelLearner
 from fa_torch.training.engines.learner import Learner
 from fa_torch.training.inputs import Batch, map_tensors
 
+_GATHERED_VALUES = 2**16
 _SMALL_STEP_SECONDS = 5e-4  # A second thread only slows a step as short as this.
 
 
@@ -37,6 +38,25 @@ def _select(table: Batch, rows: Tensor) -> Batch:
 
     weights = None if table.weights is None else select(table.weights)
     return Batch(map_tensors(select, table.inputs), map_tensors(select, table.targets), rows.shape[0], weights)
+
+
+def _gathered(table: Batch, rows: Tensor, counts: list[int]) -> Iterator[Batch]:
+    """The batches that are not empty. Small ones are gathered many at a time."""
+    x, y = table.inputs, table.targets
+    is_plain = isinstance(x, Tensor) and isinstance(y, Tensor) and table.weights is None
+    if not is_plain or (n_steps := _GATHERED_VALUES // (rows.shape[1] * (x[0].numel() + y[0].numel()))) < 2:
+        yield from (_select(table, own[:count]) for own, count in zip(rows, counts, strict=True) if count)
+        return
+    for start in range(0, len(counts), n_steps):
+        if any(counts[start : start + n_steps]):
+            selected = _select(table, rows[start : start + n_steps].clamp(min=0).flatten())
+            # Unlike `split`, this gives tensors that a model may change in place.
+            pieces = (values.unsafe_split(rows.shape[1]) for values in (selected.inputs, selected.targets))
+            for inputs, targets, count in zip(*pieces, counts[start : start + n_steps], strict=True):
+                if count == rows.shape[1]:
+                    yield Batch(inputs, targets, count)
+                elif count:
+                    yield Batch(inputs[:count], targets[:count], count)
 
 
 class ModuleEngine(Engine):
@@ -76,14 +96,15 @@ class ModuleEngine(Engine):
         self.steps[member] = learner.steps
 
     def _steps(self, tables: Tables, source: int, rows: Tensor, lr: Tensor) -> Iterator[tuple[list[Batch], float]]:
-        table, size = _table(tables, source), self.work.accumulated_rows or rows.shape[1]
-        for own, count, step_size in zip(rows.unbind(), (rows >= 0).sum(dim=1).tolist(), lr.tolist(), strict=True):
-            if count:
-                batch = _select(table, own := own if count == rows.shape[1] else own[:count])
-                batch = batch._replace(inputs=tables.read_inputs(source, own)) if tables.read_inputs else batch
-                if not (parts := [part for part in batch.split(size) if part.n_rows >= self.work.fewest_rows]):
-                    raise UserError("Batch normalisation needs 2 rows or more in a batch, and this one has 1.")
-                yield parts, step_size
+        size, counts = self.work.accumulated_rows, (rows >= 0).sum(dim=1).tolist()
+        taken = [(step, step_size) for step, step_size in enumerate(lr.tolist()) if counts[step]]
+        for batch, (step, step_size) in zip(_gathered(_table(tables, source), rows, counts), taken, strict=True):
+            if tables.read_inputs:
+                batch = batch._replace(inputs=tables.read_inputs(source, rows[step, : batch.n_rows]))
+            parts = batch.split(size) if size else [batch]
+            if not (parts := [part for part in parts if part.n_rows >= self.work.fewest_rows]):
+                raise UserError("Batch normalisation needs 2 rows or more in a batch, and this one has 1.")
+            yield parts, step_size
 
     def train(self, tables: Tables, rows: Tensor, lr: Tensor) -> None:
         with one_core(self.step_seconds(rows.shape[2]) < _SMALL_STEP_SECONDS * len(self)):
@@ -110,9 +131,7 @@ class ModuleEngine(Engine):
     def evaluate(self, tables: Tables, rows: Tensor) -> Tensor:
         total = torch.zeros_like(self.loss_sum)
         for m, _, batch in self._evaluated(tables, rows):
-            total[m] += (
-                self.work.batch_loss(self.work.outputs(self.learners[m].module, batch), batch).double() * batch.n_rows
-            )
+            total[m] += self.work.loss_on(self.learners[m].module, batch).double() * batch.n_rows
         return total / (rows >= 0).sum(dim=1).to(self.device)
 
     @torch.enable_grad()
@@ -122,7 +141,7 @@ class ModuleEngine(Engine):
             batch = _select(_table(tables, source), rows[m][rows[m] >= 0])
             learner.module.zero_grad()
             with self._seeded(m, learner.steps), training(learner.module):
-                self.work.batch_loss(self.work.outputs(learner.module, batch), batch).backward()
+                self.work.loss_on(learner.module, batch).backward()
             gradients.append(self._pack([own if own is None else own.grad for own in learner.tensors()]))
         self.set_weights(before)  # Only a training step may move running statistics.
         return torch.stack(gradients)

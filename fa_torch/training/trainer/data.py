@@ -219,7 +219,13 @@ class DataReader:
             size = len(x) if batching["batch_size"] == "full" else batching["batch_size"]  # type: ignore[arg-type]
             x = DataLoader(x, size, shuffle=batching["shuffle"] and is_indexed)
 
+        needs_no_checks = weights is None and self._loss is None and self._polynomial is None
+
         def as_batch(item: Any) -> Batch:
+            if needs_no_checks and type(item) is list and len(item) == 2:  # The usual batch takes the shortest way.
+                inputs, targets = item
+                if type(inputs) is type(targets) is Tensor and inputs.dtype == real and targets.shape[:1] > (0,):
+                    return Batch(inputs, targets, targets.shape[0])
             item, [own_weights] = (item, [None]) if weights is None else item
             inputs, targets = split_batch(item)
             if isinstance(inputs, np.ndarray) and isinstance(targets, np.ndarray):

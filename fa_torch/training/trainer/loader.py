@@ -149,7 +149,8 @@ class LoaderBatches:
             self._past_epochs + self._epoch, engine.device if engine.work.data_parallel else None
         )
         usable = (batch for batch in every if batch.n_rows >= self._fewest_rows or batch.is_share)
-        steps = iter(lambda: list(islice(usable, self._fit.accumulate)), [])
+        count = self._fit.accumulate
+        steps = ([batch] for batch in usable) if count == 1 else iter(lambda: list(islice(usable, count)), [])
         if resumed and self._step:
             for _ in islice(steps, self._step):  # They were trained on before the checkpoint.
                 pass
@@ -158,11 +159,11 @@ class LoaderBatches:
 
     def _slice(self, steps: Iterator[list[Batch]], engine: ModuleEngine) -> Iterator[tuple[list[Batch], float]]:
         deadline, learner, fit = time.monotonic() + batches.SLICE_SECONDS, engine.learners[0], self._fit
+        is_constant, across_ranks = fit.schedule == "constant", engine.work.data_parallel
         for step in steps:
-            is_constant = fit.schedule == "constant"
             yield step, fit.lr if is_constant else self._schedule.at(np.array([[learner.steps]])).item()
             self._step += 1
-            if self._step % _STEPS_ACROSS_RANKS == 0 if engine.work.data_parallel else time.monotonic() > deadline:
+            if self._step % _STEPS_ACROSS_RANKS == 0 if across_ranks else time.monotonic() > deadline:
                 return
         self._steps = None
 
