@@ -54,4 +54,4 @@ def row_flops(module: nn.Module, example: Inputs) -> float | None:
             call(empty, map_tensors(lambda values: values.to("meta"), example))
     except Exception:  # A user's code may raise anything.
         return None
-    return counter.get_total_flops() / len(next(tensors_in(example)))
+    return float(counter.get_total_flops()) / len(next(tensors_in(example)))

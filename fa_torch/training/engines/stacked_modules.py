@@ -26,7 +26,7 @@ class Group(NamedTuple):
     """Members whose batches have one size. A module may mix its rows, so a short batch is never padded."""
 
     members: Array
-    index: Tensor | slice  # The same, to select them on the device.
+    selector: Tensor | slice  # The same, as an index on the device.
     n_rows: int
 
 
@@ -134,7 +134,7 @@ class StackedModules(StackedEngine):
         return self._layers([step_seed(seeds[m], int(steps[m])) for m in group.members.tolist() if seeds])
 
     def _batch(self, tables: Tables, rows: Tensor, group: Group) -> tuple[Tensor, Tensor]:
-        chosen = tables.source[group.index, None] * tables.x.shape[1] + rows[group.index, : group.n_rows]
+        chosen = tables.source[group.selector, None] * tables.x.shape[1] + rows[group.selector, : group.n_rows]
         x, y = (
             t.flatten(0, 1).index_select(0, chosen.flatten()).unflatten(0, chosen.shape) for t in (tables.x, tables.y)
         )
@@ -193,7 +193,7 @@ class StackedModules(StackedEngine):
             self._masks[group.n_rows] = layers.asked
         specs = self._masks[group.n_rows]
         masks = self._layers_at(group, steps).draw_for_members(specs) if specs else []
-        index = [] if isinstance(group.index, slice) else [group.index]
+        index = [] if isinstance(group.selector, slice) else [group.selector]
 
         def backward(x: Tensor, y: Tensor, *others: Tensor) -> None:
             layers = MemberLayers(torch.arange(len(x), device=self.device), given=others[len(index) :])
@@ -207,7 +207,7 @@ class StackedModules(StackedEngine):
             if replay:
                 self._replay_backward(*self._batch(tables, rows, group), group, steps)
             else:
-                self._backward(*self._batch(tables, rows, group), group.index, self._layers_at(group, steps))
+                self._backward(*self._batch(tables, rows, group), group.selector, self._layers_at(group, steps))
 
     def train(self, tables: Tables, rows: Tensor, lr: Tensor) -> None:
         counts, steps = (rows >= 0).sum(dim=2), self.steps.cpu().numpy().copy()
@@ -232,19 +232,19 @@ class StackedModules(StackedEngine):
                 for group in self._groups((counts - start).clip(0, EVALUATED_ROWS), tables):
                     x, y = self._batch(tables, rows[:, start:], group)
                     layers = self._layers_at(group, np.full(len(self), start))
-                    yield start, group, self._forward(self._tensors(group.index), x, y, layers, want_loss)
+                    yield start, group, self._forward(self._tensors(group.selector), x, y, layers, want_loss)
 
     def predict(self, tables: Tables, rows: Tensor) -> Tensor:
         outputs = self.weights.new_zeros(*rows.shape, 0)
         for start, group, piece in self._evaluated(tables, rows, want_loss=False):
             outputs = outputs if outputs.numel() else outputs.new_zeros(*rows.shape, piece.shape[2])
-            outputs[group.index, start : start + group.n_rows] = piece
+            outputs[group.selector, start : start + group.n_rows] = piece
         return outputs
 
     def evaluate(self, tables: Tables, rows: Tensor) -> Tensor:
         total = torch.zeros_like(self.loss_sum)
         for _, group, losses in self._evaluated(tables, rows, want_loss=True):
-            total[group.index] += losses.double() * group.n_rows
+            total[group.selector] += losses.double() * group.n_rows
         return total / (rows >= 0).sum(dim=1)
 
     def gradient(self, tables: Tables, rows: Tensor) -> Tensor:
