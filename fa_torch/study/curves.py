@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fa_torch.arrays import Array
 from fa_torch.storage.files import replacing
 from fa_torch.study.member import Member
 from fa_torch.study.results import Curve, StackResult
@@ -58,3 +59,13 @@ def write_parquet(task: Task[Any], finished: Iterable[StackResult], path: Path) 
                 tags = pa.DictionaryArray.from_arrays(np.zeros(values.size, np.int32), [tag])
                 columns = [*np.repeat(owners, len(steps), axis=0).T, tags, np.tile(steps, len(values)), values.ravel()]
                 writer.write_table(pa.table(columns, schema=schema))
+
+
+def read_parquet(path: Path) -> dict[tuple[int, int, str], Array]:
+    """The values that `write_parquet` wrote, by setting, seed and tag."""
+    import pandas as pd
+
+    table = pd.read_parquet(path)
+    values = table["value"].to_numpy()
+    groups: dict[Any, Array] = table.groupby(["setting", "seed", "tag"], observed=True).indices
+    return {key: values[rows] for key, rows in groups.items()}

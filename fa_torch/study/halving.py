@@ -1,5 +1,6 @@
 """Successive halving: train every setting a little, and go on only with those that may still win."""
 
+import math
 from collections import defaultdict
 from itertools import count
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from fa_torch.study.stages import Stages
 from fa_torch.study.task import Rung, Task
 from fa_torch.study.trained import Wanted
 
-_CONFIDENCE = 0.95  # One-sided, that a setting is worse than the last to go on.
+_CONFIDENCE = 0.9  # One-sided, that a setting is worse than the last to go on.
 
 
 class RaceResult(NamedTuple):
@@ -57,14 +58,14 @@ def survivors(losses: Array, members: Array, n_best: int) -> Array:
     return kept
 
 
-def _losers(part: Task[Any], scores: Scores, settings: list[int], factor: int) -> list[int]:
+def _losers(part: Task[Any], scores: Scores, settings: list[int], n_best: int) -> list[int]:
     """Of these settings, which have done the same work. part: the task with the members that have been trained."""
     select, members = part.study.select, part.members_by_setting()
     sign = 1 if part.config.metrics()[select] == "min" else -1
     own = np.array([members[setting] for setting in settings])
     losses = np.array([sign * scores.settings[setting][select].value for setting in settings])
     losses[scores.diverged[own].any(axis=1)] = np.nan
-    kept = survivors(losses, sign * scores.members[select][own], -(-len(settings) // factor))
+    kept = survivors(losses, sign * scores.members[select][own], n_best)
     return [setting for setting, flag in zip(settings, kept, strict=True) if not flag]
 
 
@@ -82,29 +83,53 @@ def first_stage(task: Task[Any]) -> Wanted:
     return _wanted(members, {setting: task.rung(setting, len(own), shares[0]) for setting, own in enumerate(members)})
 
 
-def race(task: Task[Any], stages: Stages) -> RaceResult:
-    """Train the study, with halving if it asks for that. Every rank comes to the same decisions."""
-    members, factor, wanted = task.members_by_setting(), task.config.search.halving, Wanted()
-    stopped_at, reached = np.full(len(members), np.nan), np.zeros(len(members))
-    for number, share in enumerate(rung_shares(len(members), factor), 1):
-        racing = np.flatnonzero(np.isnan(stopped_at)).tolist()
-        rungs = {setting: task.rung(setting, len(members[setting]), share) for setting in racing}
-        wanted |= _wanted(members, rungs)
-        stages.train(task, wanted, f"rung {number}")
+class _Race:
+    def __init__(self, task: Task[Any], stages: Stages) -> None:
+        self._task, self._stages, self._members = task, stages, task.members_by_setting()
+        self._wanted, self._stopped_at = Wanted(), np.full(len(self._members), np.nan)
+        self._reached = np.zeros(len(self._members))  # The share of its work at which each was last compared.
+        self._n_cuts = np.zeros(len(self._members), dtype=int)
+
+    def cut(self, share: float, factor: int, title: str, only_ties: bool = False) -> None:
+        """Train to this share, and stop the losers. only_ties: look again at those that the last cut spared."""
+        rungs = [self._task.rung(setting, len(own), share) for setting, own in enumerate(self._members)]
         # Only like is compared with like: an exact fit would beat any network that has barely begun.
         groups = defaultdict(list)
-        for setting, rung in rungs.items():
-            if reached[setting] < rung.share < 1:
-                groups[rung.n_members, rung.stop is None].append(setting)
-            reached[setting] = rung.share
-        if groups and factor:
-            scores = (part := task.only(sorted(wanted))).score(stages.results(task, wanted))
-            losers = [setting for group in groups.values() for setting in _losers(part, scores, group, factor)]
-            stopped_at[losers] = reached[losers]
-    for setting in np.flatnonzero(np.isnan(stopped_at)).tolist():
-        wanted |= dict.fromkeys(members[setting].tolist())
-    stages.train(task, wanted, "training")
-    return RaceResult(task, wanted, stages.results(task, wanted), stopped_at)
+        for setting, rung in enumerate(rungs):
+            groups[rung.n_members, rung.stop is None].append(setting)
+        contests = []
+        for group in groups.values():
+            racing = [s for s in group if np.isnan(self._stopped_at[s]) and self._reached[s] < rungs[s].share < 1]
+            self._n_cuts[racing] += not only_ties
+            n_best = math.ceil(len(group) / factor ** int(self._n_cuts[racing].max(initial=0)))
+            contests += [(racing, n_best)] if len(racing) > n_best else []
+        if self._wanted and not contests:
+            return
+        # Scores need every setting, so the first rung trains even those that have nothing to race against.
+        going = [s for racing, _ in contests for s in racing] if self._wanted else range(len(rungs))
+        self._wanted |= _wanted(self._members, {setting: rungs[setting] for setting in going})
+        self._stages.train(self._task, self._wanted, title)
+        part = self._task.only(sorted(self._wanted))
+        scores = part.score(self._stages.results(self._task, self._wanted))
+        for racing, n_best in contests:
+            self._reached[racing] = [rungs[setting].share for setting in racing]
+            losers = _losers(part, scores, racing, n_best)
+            self._stopped_at[losers] = self._reached[losers]
+
+    def finish(self) -> RaceResult:
+        for setting in np.flatnonzero(np.isnan(self._stopped_at)):
+            self._wanted |= dict.fromkeys(self._members[setting].tolist())
+        self._stages.train(self._task, self._wanted, "training")
+        return RaceResult(self._task, self._wanted, self._stages.results(self._task, self._wanted), self._stopped_at)
+
+
+def race(task: Task[Any], stages: Stages) -> RaceResult:
+    """Train the study, with halving if it asks for that. Every rank comes to the same decisions."""
+    state, factor = _Race(task, stages), task.config.search.halving
+    for number, share in enumerate(rung_shares(len(task.settings), factor), 1):
+        state.cut(share, factor, f"rung {number}")
+        state.cut(share * math.sqrt(factor), factor, f"ties of rung {number}", only_ties=True)
+    return state.finish()
 
 
 def describe(result: RaceResult) -> list[str]:

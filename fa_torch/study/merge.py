@@ -15,7 +15,7 @@ from fa_torch.errors import UserError
 from fa_torch.report.elements import Page
 from fa_torch.storage.files import write_json, write_text
 from fa_torch.study import curves as regroup
-from fa_torch.study import overview, ranking
+from fa_torch.study import kept, overview, ranking
 from fa_torch.study.checkpoints import Checkpoints
 from fa_torch.study.curve_writer import CurveWriter
 from fa_torch.study.folder import FORMAT, record_allowed
@@ -47,7 +47,7 @@ def merge(result: RaceResult, folder: Path, stages: Stages, remarks: list[str], 
     comparison = ranking.compare_with_winner(task, scores, order, task.paired_scores(finished, scores))
     conclusion.headline += comparison.headline + remarks
     ranking.write_tables(task, scores, order, comparison, conclusion.metrics, folder)
-    stages.trained.write(result.task, order[0], folder)
+    kept.write(stages.trained, task, order[0], folder)
 
     curves = regroup.by_setting(task, finished)
     table = ranking.ranked_table(task, scores, order, comparison, conclusion.shown)

@@ -13,6 +13,7 @@ from xxhash import xxh3_64_hexdigest
 
 from fa_torch.errors import OutOfTime
 from fa_torch.study import folder as folders
+from fa_torch.study import kept
 from fa_torch.study.checkpoints import Checkpoints, Plan, name_stacks
 from fa_torch.study.cluster.ranks import Ranks
 from fa_torch.study.curve_writer import CurveWriter
@@ -31,7 +32,7 @@ class Stages:
         self.study, self.record = task.study, folders.read_record(folder)[0]
         self._only_plan = name_stacks(self.record["stacks"])  # Empty unless the study is a plain one.
         self._needs_results = ranks.is_main or not self._only_plan
-        self.trained = Trained.read(folder.parent) if self.record.get("grown_from") else Trained()
+        self.trained = Trained(kept.read(task, folder.parent) if "grown_from" in self.record else ())
         self.restarted: set[Lineage] = set()  # Members that the smaller study kept, yet had to begin anew.
         self.scheduler = StackScheduler(folder, task.config.checkpoint_seconds, listener, Ranks())
         self.curve_writer = CurveWriter(folder, task, range(len(task.members))) if self._only_plan else None

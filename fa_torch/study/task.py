@@ -114,6 +114,7 @@ class Task(ABC, Generic[C]):
     length_keys: tuple[str, ...] = ()  # The keys that say how long a member trains. A study may grow in them.
     split_keys: tuple[str, ...] = ()  # Those that `frozen_keys` may set.
     winner_only: tuple[str, ...] = ()  # How the names start of an outcome's arrays that only the winner needs.
+    in_saved_model: tuple[str, ...] = ()  # Likewise, of those that `from_saved_model` gives back.
     refit_members = 0.0  # The work of `conclude`, in members.
 
     def __init__(self, study: Study[C], frame: "pd.DataFrame | None") -> None:
@@ -145,7 +146,7 @@ class Task(ABC, Generic[C]):
     @property
     def state_bytes(self) -> int:
         """The most that a finished run keeps of its members' states, for them to be trained further."""
-        return _SEARCH_STATE_BYTES if any(vars(self.config.search).values()) else _STATE_BYTES
+        return _SEARCH_STATE_BYTES if self.config.search.halving else _STATE_BYTES
 
     def remade(self, study: Study[C]) -> Self:
         """The task of another study, with the same DataFrame if there is one."""
@@ -176,6 +177,10 @@ class Task(ABC, Generic[C]):
     def take(self, outcome: State, rows: list[int]) -> State:
         """The outcome of some of a stack's members."""
         return {name: values[rows] for name, values in outcome.items()}
+
+    def from_saved_model(self, folder: Path, outcome: State, members: list[tuple[int, int]]) -> State:
+        """The rest of a stack's outcome, from a finished run. members: each one's setting in that run, and seed."""
+        return {}
 
     def is_reusable(self, stack: StackResult) -> bool:
         """Whether these members would have had the very same results in a larger study."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +16,7 @@ from fa_torch.jit.threads import n_threads
 from fa_torch.models.description import Network
 from fa_torch.models.networks import check_sizes
 from fa_torch.report.elements import number
+from fa_torch.storage.files import read_arrays
 from fa_torch.study.curves import write_parquet
 from fa_torch.study.intervals import Bounds
 from fa_torch.study.member import Member
@@ -61,6 +63,7 @@ def _member_bytes(problem: TDProblem) -> int:
 
 class TDTask(Task[TDConfig]):
     length_keys = ("episodes", "steps", "env.passes")
+    in_saved_model = ("weights/",)
 
     def __init__(self, study: Study[TDConfig], frame: "pd.DataFrame | None") -> None:
         super().__init__(study, frame)
@@ -178,6 +181,11 @@ class TDTask(Task[TDConfig]):
             _, old, new = np.intersect1d(members, rows, return_indices=True)
             taken |= {f"members/{group}": new, f"weights/{group}": outcome[f"weights/{group}"][old]} if len(new) else {}
         return taken
+
+    def from_saved_model(self, folder: Path, outcome: State, members: list[tuple[int, int]]) -> State:
+        saved = read_arrays(folder / "model" / "weights.safetensors")[0]
+        weights = [saved[f"weights/{setting}"][seed - self.config.seed] for setting, seed in members]
+        return {f"weights/{g}": np.array([weights[m] for m in own]) for g, own in unnest("members", outcome).items()}
 
     def score(self, finished: list[StackResult]) -> Scores:
         self._pool.close()

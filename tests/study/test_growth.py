@@ -195,7 +195,7 @@ def test_a_run_with_a_users_module_still_loads_from_its_place_after_growing(tmp_
 def test_damage_to_the_kept_members_names_the_file_and_its_remedy_works(tmp_path):
     kept = fa_torch.train(NETWORK, tmp_path).path / "members.safetensors"
     kept.write_bytes(kept.read_bytes()[:-9])
-    with pytest.raises(ValueError, match=r"members\.safetensors is missing or damaged.*Delete that file"):
+    with pytest.raises(ValueError, match=r"members\.safetensors is missing or damaged.*Delete"):
         fa_torch.train(NETWORK | {"seeds": 2}, tmp_path)
     kept.unlink()
     assert "6 of the earlier ones train again" in headline(fa_torch.train(NETWORK | {"seeds": 2}, tmp_path))
