@@ -1,5 +1,7 @@
 """On a GPU, members share the host's work on their orders and step sizes, and get what each would get alone."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -42,3 +44,27 @@ def test_the_host_shuffles_once_for_each_seed_and_fold_when_members_are_on_anoth
     shared = source(fits, [0, 1, 2] * 100, [16, 16, 16, 21, 21, 21] * 50, "meta")
     rows, lr = shared._next_steps(np.ones(300, dtype=bool), 7)
     assert sum(filled) == 6 and rows.shape == (300, 7, 4) and rows.is_meta and lr.is_meta
+
+
+@pytest.mark.parametrize(("device", "step_seconds"), [("cpu", 0.01), ("meta", 0.01), ("meta", 1e-3)])
+def test_slices_last_a_fraction_of_a_second_on_any_number_of_threads(device, step_seconds, monkeypatch):
+    """The engine guesses 0.01 s for a step. On another device its time passes only once the host waits for it."""
+    clock, slices = SimpleNamespace(now=0.0), []
+
+    def wait(_=None):
+        clock.now = sum(slices)
+
+    def train(tables, rows, lr):
+        slices.append(rows.shape[1] * step_seconds)
+        if device == "cpu":
+            wait()
+
+    work = SimpleNamespace(data_parallel=False)
+    engine = SimpleNamespace(device=torch.device(device), work=work, step_seconds=lambda _: 0.01, train=train)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 128)
+    monkeypatch.setattr(torch.cuda, "synchronize", wait)
+    monkeypatch.setattr(batches, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    own = source([FitConfig(batch_size=4, epochs=1000)], [0], [16], device)
+    for _ in range(5):
+        own.train(engine, np.ones(1, bool), 1000)
+    assert max(slices) <= 0.26 and slices[-1] >= 0.2
