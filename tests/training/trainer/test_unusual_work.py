@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from fa_torch import MLP, Trainer
-from fa_torch.training.engines.stacked_modules import MemberLayers
+from fa_torch.training.engines.member_layers import MemberLayers
 from fa_torch.training.trainer import fit
 
 _generator = torch.Generator().manual_seed(0)
@@ -196,7 +196,7 @@ def test_members_of_a_stack_drop_transposed_values_and_spare_padding_as_they_wou
         return functional.dropout(found.permute(2, 0, 1)).square().sum()
 
     tables = torch.randn(2, 3, 5, requires_grad=True)
-    with MemberLayers([7, 7], torch.device("cpu")):
+    with MemberLayers.seeded([7, 7], torch.tensor):
         [stacked] = torch.autograd.grad(torch.vmap(loss)(tables).sum(), tables)
     for member in range(2):
         torch.manual_seed(7)
