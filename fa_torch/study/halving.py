@@ -103,14 +103,14 @@ class _Race:
             self._n_cuts[racing] += not only_ties
             n_best = math.ceil(len(group) / factor ** int(self._n_cuts[racing].max(initial=0)))
             contests += [(racing, n_best)] if len(racing) > n_best else []
-        if self._wanted and not contests:
-            return
-        # Scores need every setting, so the first rung trains even those that have nothing to race against.
-        going = [s for racing, _ in contests for s in racing] if self._wanted else range(len(rungs))
-        self._wanted |= _wanted(self._members, {setting: rungs[setting] for setting in going})
+        racing_now = _wanted(self._members, {s: rungs[s] for racing, _ in contests for s in racing})
+        # The first rung is every setting's, so that a cluster's jobs can share it before anything is decided.
+        self._wanted = self._wanted | racing_now if self._wanted else first_stage(self._task)
         self._stages.train(self._task, self._wanted, title)
-        part = self._task.only(sorted(self._wanted))
-        scores = part.score(self._stages.results(self._task, self._wanted))
+        if not contests:
+            return
+        part = self._task.only(sorted(racing_now))
+        scores = part.score(self._stages.results(self._task, racing_now))
         for racing, n_best in contests:
             self._reached[racing] = [rungs[setting].share for setting in racing]
             losers = _losers(part, scores, racing, n_best)

@@ -215,7 +215,7 @@ class Task(ABC, Generic[C]):
 
     @abstractmethod
     def score(self, finished: list[StackResult]) -> Scores:
-        """A pure function of the stacks' results."""
+        """A pure function of the stacks' results. A setting without members has no estimates."""
 
     @abstractmethod
     def conclude(self, results: StudyResults) -> Conclusion:
@@ -265,13 +265,17 @@ class Task(ABC, Generic[C]):
     def members_by_setting(self) -> list[Array]:
         """For each setting, the indices of its members."""
         settings = np.array([member.setting for member in self.members])
-        return np.split(np.argsort(settings, kind="stable"), np.cumsum(np.bincount(settings))[:-1])
+        counts = np.bincount(settings, minlength=len(self.settings))
+        return np.split(np.argsort(settings, kind="stable"), np.cumsum(counts)[:-1])
 
     def over_seeds(self, metrics: Mapping[str, Array], diverged: Array) -> Scores:
         """Each setting's mean with its interval, over the members that did not diverge."""
         kept = {name: np.where(diverged, np.nan, values) for name, values in metrics.items()}
         table, settings = np.array(list(kept.values())), list[dict[str, Estimate]]()
         for setting, places in enumerate(self.members_by_setting()):
+            if not len(places):
+                settings.append({})
+                continue
             bounds, found = self.bounds(setting), np.transpose(mean_and_margin(table[:, places])).tolist()
             settings.append({n: bounds.get(n, Bounds()).estimate(*own) for n, own in zip(kept, found, strict=True)})
         return Scores(kept, diverged, settings)

@@ -189,12 +189,14 @@ class SupervisedTask(Task[SupervisedConfig]):
         return trained
 
     def score(self, finished: list[StackResult]) -> Scores:
-        settings, values = zip(*map(score_setting, trained := self._trained(finished)), strict=True)
+        trained = self._trained(finished)
+        scored = [score_setting(own) if own else ({}, {}) for own in trained]
+        settings, values = [found for found, _ in scored], [own for _, own in scored if own]
         members = {name: np.concatenate([own[name] for own in values]) for name in values[0]}
         for name, column in (("epochs", "epochs"), ("rank", "matrix_rank")):
             if not np.isnan(found := self.collect(finished, name)).all():
                 members[column] = found
-        return Scores(members, np.array([member.result.diverged for own in trained for member in own]), list(settings))
+        return Scores(members, np.array([member.result.diverged for own in trained for member in own]), settings)
 
     def bounds(self, setting: int) -> dict[str, Bounds]:
         config = self.settings[setting].config
