@@ -34,10 +34,11 @@ def _is_code(value: float, rest: Array) -> bool:
 
 
 def _codes_in(values: Array) -> list[float]:
-    rest, codes = np.sort(values[~np.isnan(values)]), list[float]()
+    rest, codes = values[~np.isnan(values)], list[float]()
     fewest = max(3, len(rest) // 1000)
-    if len(rest) < 3 * fewest or (rest[0] != rest[fewest - 1] and rest[-1] != rest[-fewest]):
+    if len(rest) < 3 * fewest or all(np.count_nonzero(rest == end) < fewest for end in (rest.min(), rest.max())):
         return []
+    rest.sort()
     distinct, counts = np.unique(rest, return_counts=True)
     # Several codes, such as -999, -998 and 9999, hide one another, so the ends are tried together.
     n_low, n_high = (int(np.cumprod(end[:_MOST_CODES] >= fewest).sum()) for end in (counts, counts[::-1]))
