@@ -163,7 +163,9 @@ class TDTask(Task[TDConfig]):
         device, engine = choose_device("cuda") if neural and self._wants_gpu else CPU, "numba"
         make: MakeAgents = GymnasiumLinearAgents if in_gymnasium else CompiledLinearAgents
         if neural:
-            work = value_workload(problems[0].sizes, np.zeros((1, 0)), self.config.precision, device)
+            work = value_workload(
+                problems[0].sizes, np.zeros((1, 0)), self.config.precision, device, specs[0].config.agent
+            )
             engine = select_engine(work, self.config.engine).name
             make = NeuralAgents if in_gymnasium else FusedNeuralAgents
         if engine != "numba":  # One process drives the networks, and the workers hold only environments.

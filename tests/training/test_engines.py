@@ -207,6 +207,11 @@ class Counter(nn.Linear):
         return super().forward(x) * self.calls
 
 
+class SmallBatchesOnly(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) if len(x) < 16 else x
+
+
 def layers(*middle):
     return lambda: nn.Sequential(nn.Linear(3, 4, bias=False), *(make() for make in middle), nn.Linear(4, 2))
 
@@ -243,7 +248,11 @@ def test_stacked_modules_draw_and_normalise_as_each_member_would_alone(make, los
 
 @pytest.mark.parametrize(
     ("make", "reason"),
-    [(lambda: Counter(3, 2), "state in its attributes"), (layers(nn.AlphaDropout), "vmap cannot batch")],
+    [
+        (lambda: Counter(3, 2), "state in its attributes"),
+        (layers(nn.AlphaDropout), "vmap cannot batch"),
+        (layers(lambda: SmallBatchesOnly(4, 4)), "gets no gradient"),
+    ],
 )
 def test_a_module_that_vmap_would_change_trains_one_member_at_a_time(make, reason):
     assert select_engine(module_work(make, RowLoss(losses.squared))).name == "module"

@@ -21,6 +21,9 @@ from fa_torch.training.engines.numba.engine import kernel_optimizer, update
 from fa_torch.training.engines.numba.kernel import KernelOptimizer
 from fa_torch.training.engines.stacked import CHUNK_VALUES, StackedEngine
 
+_SMALL_STEP_SECONDS = 2e-3  # Such a step is mostly Python, so a second thread only spins beside it.
+_TRIED_COPIES = 16  # Of the example's rows, for a module that treats small and large batches differently.
+
 
 class Group(NamedTuple):
     """Members whose batches have one size. A module may mix its rows, so a short batch is never padded."""
@@ -90,7 +93,8 @@ class StackedModules(StackedEngine):
             if any(b.is_complex() or not torch.equal(b, b.to(work.dtype).to(b.dtype)) for b in module.buffers()):
                 return Support(f"{work.dtype} cannot hold a buffer's values")
         x, y = (torch.stack([values.to(work.device)] * 2) for values in (work.example.inputs, work.example.targets))
-        return cls(work.subset([0, 0]))._try(x, y)
+        pair, many = cls(work.subset([0, 0])), (torch.cat([values] * _TRIED_COPIES, dim=1) for values in (x, y))
+        return pair._try(x, y) and pair._try(*many)
 
     @torch.enable_grad()
     def _try(self, x: Tensor, y: Tensor) -> Support:
@@ -212,7 +216,7 @@ class StackedModules(StackedEngine):
     def train(self, tables: Tables, rows: Tensor, lr: Tensor) -> None:
         counts, steps = (rows >= 0).sum(dim=2), self.steps.cpu().numpy().copy()
         factors = None if self.device.type == "cpu" else self._step_factors(lr, counts > 0)
-        small = self.step_seconds(rows.shape[2]) < 8e-4
+        small = self.step_seconds(rows.shape[2]) < _SMALL_STEP_SECONDS
         with one_core(small), training(self._module), matmul_precision(self.work.precision):
             for step, host_counts in enumerate(counts.T.cpu().numpy()):
                 self._fill_gradient(tables, rows[:, step], host_counts, steps, replay=self.graphs.enabled)
