@@ -114,13 +114,13 @@ def growth_of(folder: Path, task: Task[Any]) -> tuple[Task[Any], dict[str, Any]]
     return None
 
 
-def describe(stages: Stages, n_members: int) -> list[str]:
+def describe(stages: Stages) -> list[str]:
     """For the start and for the headline, once a stage has been planned."""
     if not (before := stages.record.get("grown_from")):
         return []
     again = min(before, max(0, before - len(stages.trained.kept)) + len(stages.restarted))
-    line = f"The study has grown from {before:,} to {n_members:,} members"
+    line = f"The study has grown from {before:,} members"
     if not again:
         return [f"{line}, and only what was missing is trained."]
     why = "their results or states were not kept, or depend on the size of the study or the end of their training"
-    return [f"{line}. {again:,} of the earlier ones train again, because {why}."]
+    return [f"{line}. {again:,} of them train again, because {why}."]

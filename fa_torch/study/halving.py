@@ -116,10 +116,22 @@ class _Race:
             losers = _losers(part, scores, racing, n_best)
             self._stopped_at[losers] = self._reached[losers]
 
+    def _all_diverged(self, settings: Array) -> bool:
+        wanted: Wanted = dict.fromkeys(index for setting in settings for index in self._members[setting].tolist())
+        part = self._task.only(sorted(wanted))
+        diverged, members = part.score(self._stages.results(self._task, wanted)).diverged, part.members_by_setting()
+        return all(diverged[members[setting]].any() for setting in settings)
+
     def finish(self) -> RaceResult:
-        for setting in np.flatnonzero(np.isnan(self._stopped_at)):
-            self._wanted |= dict.fromkeys(self._members[setting].tolist())
-        self._stages.train(self._task, self._wanted, "training")
+        """Train the survivors to the end. If each of them diverges, those that were stopped last go on too."""
+        while True:
+            going = np.flatnonzero(np.isnan(self._stopped_at))
+            for setting in going:
+                self._wanted |= dict.fromkeys(self._members[setting].tolist())
+            self._stages.train(self._task, self._wanted, "training")
+            if len(going) == len(self._members) or not self._all_diverged(going):
+                break
+            self._stopped_at[self._stopped_at == np.nanmax(self._stopped_at)] = np.nan
         return RaceResult(self._task, self._wanted, self._stages.results(self._task, self._wanted), self._stopped_at)
 
 

@@ -75,7 +75,7 @@ def train_and_merge(task: Task[Any], folder: Path, stages: Stages, ranks: Ranks,
         result = budget.race() if budget else halving.race(task, stages)
     result.task.data_parallel = False  # What is left is rank 0's alone.
     remarks = halving.describe(result) + (budget.describe() if budget else [])
-    remarks += growth.describe(stages, len(result.wanted))
+    remarks += growth.describe(stages)
 
     def finish() -> None:
         with _saving_or_clearing(folder, stages, True):
@@ -121,7 +121,7 @@ def run(task: Task[Any], out: Path | None, listener: ProgressListener, started: 
         listener.note(f"{verb} {f'for about {60 * minutes:,.0f} seconds' if minutes else task.describe()} in {home}")
         if folder != home:
             ranks.from_main(lambda: first_plan(task, stages, workers))
-            listener.note(*growth.describe(stages, len(task.members)))
+            listener.note(*growth.describe(stages))
         if ranks.size > 1:
             listener.note(f"{ranks.size} ranks share {'each minibatch' if task.data_parallel else 'out the members'}.")
         listener.opened(folder)

@@ -45,7 +45,7 @@ class Stages:
         for member, stop in self.trained.missing(task, wanted).items():
             state = self.trained.state(task, member, stop)
             groups[int(state["done"]) if state else 0, stop].append(member)
-            if not state and not stop and task.lineages[member] in self.trained.kept:
+            if not state and task.lineages[member] in self.trained.kept:
                 self.restarted.add(task.lineages[member])
         if not groups:
             return {}

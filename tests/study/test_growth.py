@@ -47,6 +47,7 @@ CASES = {
     "averaging": (NETWORK, ["fit.average=0.5"], ["fit.average=0.5", "fit.epochs=9"], True),
     "samples with halving": (SAMPLED, [], ["search.samples=30"], None),
     "epochs with halving": (SAMPLED, [], ["fit.epochs=20", "seeds=2"], None),
+    "a cosine with halving": (SAMPLED, ["fit.schedule=cosine"], ["fit.schedule=cosine", "fit.epochs=20"], True),
     "exact fits": (EXACT, ["sweep.model.degree=[1, 2]"], ["sweep.model.degree=[1, 2, 5]"], True),
     "bandit seeds and values": (BANDIT, [], ["seeds=5", "sweep.agent.alpha=[0.5, 5, 10]"], False),
     "rounds": (BANDIT, [], ["rounds=450"], False),
@@ -198,4 +199,4 @@ def test_damage_to_the_kept_members_names_the_file_and_its_remedy_works(tmp_path
     with pytest.raises(ValueError, match=r"members\.safetensors is missing or damaged.*Delete"):
         fa_torch.train(NETWORK | {"seeds": 2}, tmp_path)
     kept.unlink()
-    assert "6 of the earlier ones train again" in headline(fa_torch.train(NETWORK | {"seeds": 2}, tmp_path))
+    assert "6 of them train again" in headline(fa_torch.train(NETWORK | {"seeds": 2}, tmp_path))

@@ -1,5 +1,7 @@
 """Successive halving stops the losers, and changes nothing for those that finish."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,7 @@ import fa_torch
 from fa_torch.errors import Interrupted
 from fa_torch.study.halving import rung_shares, survivors
 from fa_torch.study.status import status
+from fa_torch.td.task import TDTask
 
 RATES = {"log": [1e-5, 1e-1], "count": 27}
 NETWORK = {
@@ -98,6 +101,18 @@ def test_agents_race_by_seeds(train, task):
     assert_finishers_equal_the_full_study(raced, full)
     assert set(raced.members.groupby("setting").size()) <= {4, 7, 12}
     assert raced.summary["best"]["setting"] == full.summary["best"]["setting"] and fa_torch.load(raced)
+
+
+def test_if_every_survivor_diverges_late_a_stopped_setting_goes_on_and_wins(train, monkeypatch):
+    score = TDTask.score
+
+    def late_divergence(task, finished):
+        diverged = np.array([member.seed == 11 and member.setting > 2 for member in task.members])
+        return replace(score(task, finished), diverged=diverged)
+
+    monkeypatch.setattr(TDTask, "score", late_divergence)
+    results = train("td", **AGENTS["td"], seeds=12, search={"halving": 3}).results
+    assert results["rank"][2] == 1 and np.isnan(results.stopped_at[2])
 
 
 def test_a_seed_that_a_stopped_setting_never_trained_is_refused(train):
