@@ -97,7 +97,8 @@ def optuna_worker(journal, rows, folds, epochs, seconds, seed):
     search = optuna.create_study(study_name="s", storage=storage, sampler=sampler, pruner=pruner, load_if_exists=True)
     ends_at = time.perf_counter() + seconds
     search.optimize(objective, timeout=seconds)
-    return [(trial.state.name, trial.value) for trial in search.trials]
+    began, finished = search.trials[0].datetime_start, search.get_trials(states=[optuna.trial.TrialState.COMPLETE])
+    return len(search.trials), [((trial.datetime_complete - began).total_seconds(), trial.value) for trial in finished]
 
 
 def optuna():
@@ -114,10 +115,12 @@ def optuna():
         rows = np.column_stack([table.to_numpy(float), target])[places]
         shared = f"{folder}/journal", rows, validated.fold.to_numpy(), EPOCHS["concrete"], 20 * ours
         workers = [pool.submit(optuna_worker, *shared, seed) for seed in range(torch.get_num_threads())]
-        trials = max((worker.result() for worker in workers), key=len)
-    scores = [value for state, value in trials if state == "COMPLETE"]
-    found = f"best RMSE {min(scores, default=np.nan):.4g} of {len(scores)} finished and {len(trials)} started trials"
-    show("Optuna, TPE with Hyperband", 20 * ours, found, ours, 20)
+        n_started, finished = max(worker.result() for worker in workers)
+    scores = [value for _, value in finished]
+    found = f"best RMSE {min(scores, default=np.nan):.4g} of {len(scores)} finished and {n_started} started trials"
+    matched = [seconds for seconds, value in finished if value <= error(run.summary, "valid")]
+    name = "Optuna, until it matches" if matched else "Optuna, which has not matched by"
+    show(name, min(matched, default=20 * ours), found, ours, 20)
 
 
 def td():
