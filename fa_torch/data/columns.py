@@ -43,11 +43,14 @@ class ColumnSpec:
                 object.__setattr__(self, name, tuple(getattr(self, name)))
 
 
-def _extremes(extreme: np.ufunc, numbers: Array) -> Array:
-    """Of each column, or NaN if it has no value."""
-    if numbers.shape[1] < 8:  # NumPy is slow to reduce across short rows.
-        return np.array([extreme.reduce(column, initial=np.nan) for column in numbers.T])
-    return np.asarray(extreme.reduce(numbers, axis=0, initial=np.nan))
+def _extremes(numbers: Array) -> tuple[Array, Array]:
+    """The least and the greatest value of each column, or NaN if it has none."""
+    # NumPy is slow to reduce across short rows, and a long column is still in the cache for its second pass.
+    by_column = numbers.shape[1] < 8 or (numbers.flags.f_contiguous and len(numbers) > 10_000)
+    blocks = np.split(numbers, numbers.shape[1], axis=1) if by_column and numbers.shape[1] else [numbers]
+    ends = [[extreme.reduce(block, axis=0, initial=np.nan) for extreme in (np.fmin, np.fmax)] for block in blocks]
+    low, high = np.concatenate(ends, axis=1)
+    return low, high
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Columns:
     def measured(self) -> tuple["Columns", list[str]]:
         """Training columns with their spans, and the names of those made constant as they varied only by rounding."""
         numbers = self.numbers
-        low, high = _extremes(np.fmin, numbers), _extremes(np.fmax, numbers)
+        low, high = _extremes(numbers)
         if constants := rounded_constants(numbers, low, high):
             numbers = numbers.copy(order="K")  # They may be the caller's own array.
         for place, value in constants.items():

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -154,6 +154,9 @@ def is_held(folder: Path, name: str) -> bool:
         return True
 
 
+_parsed = lru_cache(4)(text.parse)  # A run reads its record several times, and a long sweep is slow to parse.
+
+
 def read_record(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """study.json, and the config's keys that it holds."""
     path, remedy = folder / "study.json", f"If it is your own file, choose another folder. Otherwise: {RESTORE}"
@@ -162,7 +165,7 @@ def read_record(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         fields = {"identity": str, "keys": list, "settings": str, "data": str, "stacks": list}
         if wrong := [name for name, kind in fields.items() if not isinstance(record.get(name), kind)]:
             raise ValueError(f"it lacks {wrong[0]}")
-        return record, dict(text.parse(record["identity"]))
+        return record, dict(_parsed(record["identity"]))
     except (ValueError, TypeError) as error:
         raise damaged(path, error, remedy) from None
 

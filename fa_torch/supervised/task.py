@@ -1,6 +1,7 @@
 """A supervised study: settings x seeds x folds, each member fitted exactly or by gradient descent."""
 
 from collections.abc import Container, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -54,8 +55,8 @@ class SupervisedTask(Task[SupervisedConfig]):
         super().__init__(study, frame)
         self.classify = self.config.task == "classification"
         self._by_source = self._prepare_data()
-        for setting in self.settings:
-            check_units(self._prepared(setting.config), setting.config)
+        for _, alike in groupby(self.settings, lambda own: (own.config.data, own.config.model, own.config.fit.method)):
+            check_units(self._prepared(config := next(alike).config), config)
         self.settings = [new for old in self.settings for new in penalty_paths.expand(old, self._prepared(old.config))]
         self._list_members()
         groups = {
