@@ -77,7 +77,7 @@ def _narrowed(rows: list[list[str]], room: int) -> list[list[str]]:
 
 
 def show(page: Page) -> None:
-    """The ranked table, and then the answer."""
+    """The ranked table, then the headline."""
     console, table = _console(), Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     header, *rows = _narrowed([page.ranking.header, *page.ranking.rows[:_SHOWN_ROWS]], console.width)
     for name in header:

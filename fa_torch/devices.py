@@ -9,7 +9,7 @@ import torch
 from fa_torch.errors import UserError
 from fa_torch.memory import free_host_bytes, limit_name
 
-_GPU_MARGIN = 1.5  # The estimates are rough, so a GPU must promise this much.
+_GPU_MARGIN = 1.5  # Estimates are rough, so a GPU needs this speed-up.
 _GPU_START_SECONDS = 2.0  # Creating a CUDA context and loading its libraries.
 _GPU_STEP_SECONDS = 1.5e-4  # A replayed step, however small.
 _GPU_EAGER_STEP_SECONDS = 1e-3  # A step of a user's module, which may not be captured.

@@ -1,4 +1,4 @@
-"""Bounds set well above real use, so that a slip of the keyboard is refused before it fills the memory."""
+"""Bounds set well above real use, so that a typing mistake is refused before it fills the memory."""
 
 CONFIG_BYTES = 1_000_000
 CONFIG_DEPTH = 20

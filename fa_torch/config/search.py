@@ -35,7 +35,7 @@ class Range:
 
     def quantile(self, share: float) -> float:
         """The value at a share in [0, 1) of the range, rounded to about a thousandth of it, so that it can be typed."""
-        if self.whole:  # Each number owns the half unit on either side of it.
+        if self.whole:  # Each integer covers half a unit on either side.
             return min(max(round(self._at(share, padding=0.5)), int(self.low)), int(self.high))
         digits = 4 + max(0, floor(log10(max(abs(self.low), abs(self.high)) / (self.high - self.low))))
         rounded = float(f"{(value := self._at(share)):.{digits}g}")

@@ -25,7 +25,7 @@ class TensorSource:
 
     examples: Array  # (n, ...) made-up inputs, each of whose values is that of some item at that position.
     read_anew: Callable[[Sequence[int], int], Array] | None = None  # (rows, seed) -> (rows, D), if items are random.
-    follows_seed: bool = True  # Not so if the Dataset draws from a generator of its own.
+    follows_seed: bool = True  # False if the Dataset draws from a generator of its own.
 
 
 def n_outputs(classes: Sequence[str], targets: Sequence[ColumnSpec]) -> int:
@@ -141,7 +141,7 @@ def from_table(
     try:
         found, inputs = table.columns(targets, kinds), table.columns(names)
     except FaultyCells:
-        table.columns([*targets, *names], kinds)  # Its refusal lists the faults of both.
+        table.columns([*targets, *names], kinds)  # Raises with the faults of both.
         raise
     if classify and not found.category_names:
         raise UserError(f"{table.section}.types makes the target {targets[0]} a number, but classes are categories.")
@@ -184,7 +184,7 @@ def like(data: Dataset, table: Table) -> Dataset:
     try:
         found, inputs = table.read_as(data.targets), table.read_as(data.inputs.specs)
     except FaultyCells:
-        table.read_as([*data.targets, *data.inputs.specs])  # Its refusal lists the faults of both.
+        table.read_as([*data.targets, *data.inputs.specs])  # Raises with the faults of both.
         raise
     y = _class_places(found, data.classes) if data.classes else np.ascontiguousarray(found.numbers)
     if data.classes and (unknown := y[:, 0] == -1).any():

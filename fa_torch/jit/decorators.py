@@ -56,7 +56,7 @@ def jit_kernel(function: F, *, nogil: bool = True, **options: bool) -> F:
         compiled._cache = LockedCache(function)  # Where cache=True would put Numba's own.
     except RuntimeError:  # Numba found no folder to write in, so each process compiles for itself.
         pass
-    except Exception as error:  # The cache rests on Numba's internals.
+    except Exception as error:  # The cache uses Numba's internals.
         warnings.warn(
             f"Kernels are compiled anew each run: Numba {numba.__version__} has changed ({error}).", stacklevel=1
         )

@@ -171,7 +171,7 @@ def transpose(_: Any, a: Any, out: Any, rows: Any, width: Any) -> Any:
                 v.load(v.at(source, (row, n_columns), (i, n_columns), (column, 1)), inside(i, tall, wide))
                 for i in range(v.lanes)
             ]
-            for _ in range(half.bit_length()):  # Riffling the two halves log2(lanes) times transposes.
+            for _ in range(half.bit_length()):  # Interleaving the halves log2(lanes) times transposes.
                 block = [
                     v.pick(block[i], block[i + half], [at + k // 2 + k % 2 * v.lanes for k in range(v.lanes)])
                     for i in range(half)

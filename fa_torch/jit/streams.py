@@ -61,7 +61,7 @@ def normal(streams: Array, member: int) -> float:
 
 @jit_internal
 def shuffle(values: Array, key: np.uint64, turn: int) -> None:
-    """Permute in place (Fisher and Yates). Each turn of a key gives another permutation."""
+    """Permute in place (Fisher and Yates). Each (key, turn) gives another permutation."""
     key = bits_at(key, turn)
     for i in range(len(values) - 1, 0, -1):
         j = int(_unit(bits_at(key, i)) * (i + 1))

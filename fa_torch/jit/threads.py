@@ -71,7 +71,7 @@ def _blas() -> ThreadpoolController:
 
 @contextmanager
 def one_core(wanted: bool = True) -> Iterator[None]:
-    """Keep torch and BLAS from waking their threads, which costs more than small work takes."""
+    """Limit torch and BLAS to one thread, since starting more takes longer than small work."""
     if not wanted or (threads := n_threads()) == 1:
         yield
         return

@@ -97,7 +97,7 @@ def as_network(module: nn.Module) -> Network | None:
         return None
     if has_hooks(module) or any(part._buffers for part in (module, *layers)):
         return None
-    if any("weight" not in layer._parameters for layer in layers):  # It is computed, as by a parametrisation.
+    if any("weight" not in layer._parameters for layer in layers):  # A parametrisation computes the weight.
         return None
     expected = [p for layer in layers for p in (layer.weight, layer.bias) if p is not None]
     plain = (

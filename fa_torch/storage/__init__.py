@@ -1,1 +1,1 @@
-"""Files that a crash cannot tear, with their format numbers."""
+"""Atomically written files, with their format numbers."""

@@ -1,4 +1,4 @@
-"""Writes that a crash or a full disk cannot tear, in formats that run no code when read."""
+"""Atomic writes, safe from a crash or full disk, in formats that run no code when read."""
 
 import json
 import math
@@ -25,7 +25,7 @@ def damaged(path: Path, why: object, remedy: str = RESTORE) -> UserError:
 
 @contextmanager
 def interpreting(path: Path, remedy: str = RESTORE) -> Iterator[None]:
-    """Around the use of stored values, which a file that parses may still lack or hold in another form."""
+    """Wraps the use of stored values: a file that parses may still lack one, or have the wrong type."""
     try:
         yield
     except UserError:

@@ -1,1 +1,1 @@
-"""Drives the stacks of any task, and owns the run folder."""
+"""Trains any task's stacks, and manages the run folder."""

@@ -20,7 +20,7 @@ def name_stacks(stacks: list[list[int]], stage: str = "stack") -> Plan:
 
 
 def as_arrays(stack: StackResult) -> tuple[State, dict[str, Any]]:
-    """And their header."""
+    """With a header."""
     arrays = nest("outcome", stack.outcome)
     for tag, curve in stack.curves.items():
         arrays |= {f"steps/{tag}": curve.steps, f"values/{tag}": curve.values}

@@ -1,4 +1,4 @@
-"""Is the winner really better? Each setting's paired difference from it, in numbers and in words."""
+"""Each setting's paired difference from the best setting, in numbers and in words."""
 
 from collections.abc import Sequence
 from itertools import accumulate

@@ -150,7 +150,7 @@ def is_held(folder: Path, name: str) -> bool:
     try:
         with FileLock(path, timeout=0):
             return False
-    except OSError:  # Timeout is one. So is a folder of someone else's, of which nothing can be said.
+    except OSError:  # Includes filelock's Timeout. A lock that cannot be opened counts as held too.
         return True
 
 

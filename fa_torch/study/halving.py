@@ -13,7 +13,7 @@ from fa_torch.study.stages import Stages
 from fa_torch.study.task import Rung, Task
 from fa_torch.study.trained import Wanted
 
-_CONFIDENCE = 0.9  # One-sided, that a setting is worse than the last to go on.
+_CONFIDENCE = 0.9  # One-sided, that a setting is worse than the last one kept.
 
 
 class RaceResult(NamedTuple):
@@ -91,9 +91,9 @@ class _Race:
         self._n_cuts = np.zeros(len(self._members), dtype=int)
 
     def cut(self, share: float, factor: int, title: str, only_ties: bool = False) -> None:
-        """Train to this share, and stop the losers. only_ties: look again at those that the last cut spared."""
+        """Train to this share, and stop the losers. only_ties: retest those that the last cut kept as ties."""
         rungs = [self._task.rung(setting, len(own), share) for setting, own in enumerate(self._members)]
-        # Only like is compared with like: an exact fit would beat any network that has barely begun.
+        # Compare only settings with equal work: an exact fit would beat any barely trained network.
         groups = defaultdict(list)
         for setting, rung in enumerate(rungs):
             groups[rung.n_members, rung.stop is None].append(setting)

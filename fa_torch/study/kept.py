@@ -26,7 +26,7 @@ _REMEDY = f"Delete {_NAME} and train again: the members that it held are then tr
 
 
 def _parts(task: Task[Any], stack: TrainedStack, winners: set[Lineage]) -> Iterator[TrainedStack]:
-    """The stack, without what only the winner's first seed needs, and so in two parts if it has that."""
+    """The stack, split so that only the winner's first seed keeps the `winner_only` arrays."""
     extra = task.winner_only
     if not any(name.startswith(extra) for name in stack.result.outcome):
         yield stack
@@ -65,7 +65,7 @@ def write(trained: Trained, task: Task[Any], best: int, folder: Path) -> None:
     winners = {task.lineages[index] for index in task.members_by_setting()[best]}
     settings = {(task.lineages[i], task.lengths[own.setting]): own.setting for i, own in enumerate(task.members)}
     arrays, headers, room = State(), list[dict[str, Any]](), task.state_bytes
-    for stack in reversed(trained.of_study(task)):  # The latest states are the ones most worth their room.
+    for stack in reversed(trained.of_study(task)):  # Within the size limit, the latest states come first.
         room -= sum(values.nbytes for values in stack.states.values())
         for part in _parts(task, stack if room >= 0 else stack._replace(states={}), winners):
             own, header = _as_arrays(part)

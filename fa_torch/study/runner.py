@@ -73,7 +73,7 @@ def train_and_merge(task: Task[Any], folder: Path, stages: Stages, ranks: Ranks,
     with _saving_or_clearing(folder, stages, ranks.size == 1):
         budget = TimeBudget(task, stages, folder, ranks, started) if task.config.search.minutes else None
         result = budget.race() if budget else halving.race(task, stages)
-    result.task.data_parallel = False  # What is left is rank 0's alone.
+    result.task.data_parallel = False  # Rank 0 does the rest alone.
     remarks = halving.describe(result) + (budget.describe() if budget else [])
     remarks += growth.describe(stages)
 

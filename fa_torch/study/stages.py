@@ -33,7 +33,7 @@ class Stages:
         self._only_plan = name_stacks(self.record["stacks"])  # Empty unless the study is a plain one.
         self._needs_results = ranks.is_main or not self._only_plan
         self.trained = Trained(kept.read(task, folder.parent) if "grown_from" in self.record else ())
-        self.restarted: set[Lineage] = set()  # Members that the smaller study kept, yet had to begin anew.
+        self.restarted: set[Lineage] = set()  # Members kept by the smaller study that must train again.
         self.scheduler = StackScheduler(folder, task.config.checkpoint_seconds, listener, Ranks())
         self.curve_writer = CurveWriter(folder, task, range(len(task.members))) if self._only_plan else None
 

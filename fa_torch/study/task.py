@@ -74,7 +74,7 @@ class Continuable(Protocol):
 class Rung(NamedTuple):
     """How far halving trains a setting before a cut."""
 
-    n_members: int  # The first of the setting's.
+    n_members: int  # The setting's first n.
     stop: int | None  # The epoch at which they stop early.
     share: float  # Of the setting's full work.
 
@@ -113,8 +113,8 @@ class Task(ABC, Generic[C]):
     supports_data_parallel = False  # Whether ranks can train one stack together.
     length_keys: tuple[str, ...] = ()  # The keys that say how long a member trains. A study may grow in them.
     split_keys: tuple[str, ...] = ()  # Those that `frozen_keys` may set.
-    winner_only: tuple[str, ...] = ()  # How the names start of an outcome's arrays that only the winner needs.
-    in_saved_model: tuple[str, ...] = ()  # Likewise, of those that `from_saved_model` gives back.
+    winner_only: tuple[str, ...] = ()  # Name prefixes of the outcome arrays that only the winner needs.
+    in_saved_model: tuple[str, ...] = ()  # Prefixes of those that `from_saved_model` restores.
     refit_members = 0.0  # The work of `conclude`, in members.
 
     def __init__(self, study: Study[C], frame: "pd.DataFrame | None") -> None:
@@ -170,7 +170,7 @@ class Task(ABC, Generic[C]):
         return part
 
     def rung(self, setting: int, n_members: int, share: float) -> Rung:
-        """About this share of the work of a setting with n_members. Two members are the fewest that show a spread."""
+        """About this share of the work of a setting with n_members. A variance needs at least two members."""
         chosen = min(n_members, max(2, round(share * n_members)))
         return Rung(chosen, None, chosen / n_members)
 

@@ -30,7 +30,7 @@ from fa_torch.study.task import Task
 
 _FIRST_SIZE = 2  # Even the smallest study chooses among settings, and so holds out the same test rows as the largest.
 _LEAST_GROWTH, _MOST_GROWTH = 1.02, 8  # From one size to the next.
-_PLANNED_SHARE = 0.8  # Of the time that is left, since estimates err.
+_PLANNED_SHARE = 0.8  # Of the time left, as estimates are rough.
 _PROBE_SHARE = 0.02  # Of the budget, for timing the first study's stacks.
 _REPORT_SECONDS, _SECONDS_PER_SETTING, _SECONDS_PER_MEMBER = 3.0, 2e-3, 2e-5  # To write the results.
 _REMEDY = "Delete that file and train again: the time budget then starts anew."

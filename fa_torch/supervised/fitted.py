@@ -25,7 +25,7 @@ def as_input(values: Array | Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Rescaled(nn.Module):
-    """A user's module that learned a standardised target, answering in the data's units."""
+    """A user's module that learned a standardised target, with outputs in data units."""
 
     centre: Tensor
     scale: Tensor

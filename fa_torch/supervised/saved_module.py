@@ -104,7 +104,7 @@ def _write_probes(path: Path, module: nn.Module, encoder: Encoder) -> None:
         outputs = _outputs(module, inputs)
     except Exception:  # It takes only some values, perhaps as indices. Every module has been tried on the examples.
         outputs = _outputs(module, inputs := encoder.examples)
-    repeats = _agree(_outputs(module, inputs), outputs)  # Not so if it draws from a generator of its own.
+    repeats = _agree(_outputs(module, inputs), outputs)  # False if it draws from a generator of its own.
     write_arrays(path, {"inputs": inputs, "outputs": outputs} if repeats else {})
 
 

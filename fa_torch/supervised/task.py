@@ -62,7 +62,7 @@ class SupervisedTask(Task[SupervisedConfig]):
         groups = {
             exact: [s for s in self.specs if (s.config.fit.method == "exact") == exact] for exact in (True, False)
         }
-        self._methods = {exact: method_for(specs) for exact, specs in groups.items() if specs}  # By being exact.
+        self._methods = {exact: method_for(specs) for exact, specs in groups.items() if specs}  # Key: is exact.
         for spec in one_per_setting(self.specs):
             self._method(spec).check(spec)
         predicting = [spec.prepared for spec in self.specs if self.classify or spec.config.fit.method != "exact"]
@@ -124,7 +124,7 @@ class SupervisedTask(Task[SupervisedConfig]):
         return part
 
     def rung(self, setting: int, n_members: int, share: float) -> Rung:
-        """Gradient descent saves on epochs and on members alike. Folds are taken before a second seed is."""
+        """Gradient descent cuts both epochs and members. All folds are used before a second seed is."""
         config = self.settings[setting].config
         is_exact, n_folds = config.fit.method == "exact", max(1, self._prepared(config).splits.n_folds)
         chosen = super().rung(setting, n_members, share if is_exact else share**0.5).n_members

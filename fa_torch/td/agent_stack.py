@@ -89,7 +89,7 @@ class AgentStack(ABC):
 
     @abstractmethod
     def take_steps(self, members: Array, seconds: float, deadline: float) -> None:
-        """Step the running members for part of a slice of `seconds`, which ends at `deadline`. None passes a pause."""
+        """Step the running members, each up to its next pause, in a slice of `seconds` that ends at `deadline`."""
 
     @abstractmethod
     def weights(self, members: Array | slice = ALL) -> Array:

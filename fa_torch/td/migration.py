@@ -32,7 +32,7 @@ def from_format_1(old: State, new: State) -> State:
     state |= {"transitions": old["mail"][:, : new["transitions"].shape[1]], "return_history": old["marks"]}
     if "last" in old:
         state["last_states"] = old["last"]
-    if "second" in old:  # A linear agent's held TDC's second weights, or LSTD's A and then b.
+    if "second" in old:  # This array held TDC's second weights, or LSTD's A and then b.
         starts = {"second_weights": 0, "lstd_a": 0, "lstd_b": new["lstd_a"].shape[1]}
         state |= {name: old["second"][:, start : start + new[name].shape[1]] for name, start in starts.items()}
     return state

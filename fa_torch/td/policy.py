@@ -32,7 +32,7 @@ class ValueFunction:
     space: StateSpace
     basis_name: str
     basis: Basis
-    sizes: Sequence[int]  # Two for a linear function.
+    sizes: Sequence[int]  # Layer widths; 2 if linear.
     actions: range | None  # None for an agent that only predicts.
     shapes: Shapes
 

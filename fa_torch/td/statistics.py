@@ -115,7 +115,7 @@ def count_transition(arrays: TDArrays, m: int, transition: TDTransition, value: 
     progress.steps += 1
     sums.point_squared_errors += error * error
     sums.largest_reward = max(sums.largest_reward, abs(transition.reward))
-    if not abs(error) < _DIVERGENCE * sums.largest_reward and settings.method != LSTD:  # It recovers from large errors.
+    if not abs(error) < _DIVERGENCE * sums.largest_reward and settings.method != LSTD:  # LSTD recovers from these.
         progress.phase, progress.diverged = STOPPED, True
         return
     if ended:

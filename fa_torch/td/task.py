@@ -133,7 +133,7 @@ class TDTask(Task[TDConfig]):
             length = problem.budget * (1 if problem.by_steps else _GUESSED_EPISODE)
             updates, float64 = length / replay.every, self.config.precision == "float64"
             rows = updates * replay.batch_size
-            seconds = 1.5 * rows * n_members * network.row_seconds()  # The targets cost half as much again.
+            seconds = 1.5 * rows * n_members * network.row_seconds()  # Computing TD targets adds 50%.
             work.append(Work(seconds, n_members, network.layout.size, updates, length, rows, float64=float64))
         return choose_device("auto", *work).type != "cpu"
 

@@ -1,4 +1,4 @@
-"""The TD error, and the policies whose values it compares. Linear and neural agents both use these."""
+"""The TD target and error, v(s′) for each method, and action choice, for linear and neural agents."""
 
 from fa_torch.arrays import Array
 from fa_torch.jit.decorators import jit_inline

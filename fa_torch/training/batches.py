@@ -18,7 +18,7 @@ from fa_torch.training.engines.base import Engine, StateDict, Tables
 from fa_torch.training.schedules import Schedules
 
 SLICE_SECONDS = 0.25  # Of one call to an engine, so that signals and checkpoints never wait long.
-_SLICE_GROWTH = 8  # The most by which one slice has more steps than the last.
+_SLICE_GROWTH = 8  # Largest ratio of a slice's steps to the last slice's.
 _PLANNED_ROWS = 2**22  # Row numbers written ahead at once, on a CPU and
 _PLANNED_GPU_ROWS = 2**25  # on a GPU.
 Split = Literal["train", "held_out", "valid"]
@@ -28,7 +28,7 @@ class RowCounts(NamedTuple):
     """(M,) each. A member's table has its rows in this order."""
 
     train: Array
-    held_out: Array  # Taken from the training rows, for patience to watch.
+    held_out: Array  # Taken from the training rows, for early stopping.
     valid: Array
 
 

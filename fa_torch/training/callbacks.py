@@ -92,7 +92,7 @@ def _penalised_weights(engine: Engine) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class Restarts(Callback):
-    """Each member's starts lie side by side. After an epoch, the one with the lowest objective carries on."""
+    """A member's restarts are adjacent on axis 0. At `epoch`, the one with the lowest objective is kept."""
 
     def __init__(self, n_members: int, epoch: int) -> None:
         self._n_members, self._epoch = n_members, epoch
@@ -129,7 +129,7 @@ class EarlyStopping(Callback):
         if loop.engine.device.type != "cpu":
             flags = torch.as_tensor(improved, device=loop.engine.device)[:, None]
             self.best_weights = torch.where(flags, loop.engine.get_weights(), self.best_weights)
-        elif improved.any():  # NumPy wakes no OpenMP threads to spin beside the kernels.
+        elif improved.any():  # Unlike torch, NumPy leaves no OpenMP threads spinning.
             self.best_weights.numpy()[improved] = loop.engine.get_weights().numpy()[improved]
         loop.mark_diverged(loop.running & ~np.isfinite(score))
         loop.running &= loop.epoch - self.best_epoch < self.patience
@@ -139,7 +139,7 @@ class EarlyStopping(Callback):
 
 
 def held_out_loss(loop: TrainingLoop) -> Array:
-    """Or the training loss if no rows are held out. Validation rows must not steer training."""
+    """Or the training loss if no rows are held out. Validation rows must not affect a fit."""
     return loop.mean_loss("held_out" if loop.table_batches.counts.held_out.any() else "train", loop.running)
 
 
@@ -197,7 +197,7 @@ class WeightAveraging(Callback):
 
     def on_train_end(self, loop: TrainingLoop) -> None:
         if loop.epoch >= self._first_epoch:
-            # Had other members kept the stack going, the last weights would have filled the other epochs.
+            # The final weights count for every epoch left, as they do if other members train on.
             self._blend(loop, (loop.epochs - loop.epoch) / (loop.epochs - self._first_epoch + 1))
             loop.engine.set_weights(self.mean_weights)
 
@@ -223,7 +223,7 @@ class BlowUpCheck(Callback):
 def callbacks_for(
     fits: Sequence[FitConfig], loop: TrainingLoop, score: Score = held_out_loss, maximise: bool = False
 ) -> list[Callback]:
-    """Those that the keys of `fit` ask for. fits: one for each start of each member. score: what patience watches."""
+    """The callbacks that `fit` asks for. fits: one per restart of each member. score: for early stopping."""
     fit, engine, callbacks = fits[0], loop.engine, list[Callback]()
     if fit.restarts > 1:
         callbacks.append(Restarts(len(fits) // fit.restarts, fit.restart_epochs))

@@ -98,7 +98,7 @@ class TrainingLoop:
         return self.engine.state_dict() | own
 
     def load_member_state(self, state: StateDict) -> None:
-        """A state with fewer members is that of the best of each member's restarts, which lie side by side."""
+        """A state with fewer members was saved after the best restarts were chosen, so the stack shrinks."""
         if (n_starts := len(self.engine) // len(state["running"])) > 1:
             firsts = list(range(0, len(self.engine), n_starts))
             state = {name: values[firsts] for name, values in self.member_state().items()} | state

@@ -64,7 +64,7 @@ class OptimizerState(NamedTuple):
 
 
 def torch_optimizer(parameters: list[Tensor], method: str, hyper: Hyperparameters[float]) -> torch.optim.Optimizer:
-    """Without the penalties and the weight decay, which spare intercepts."""
+    """Without the penalties and the weight decay, which skip intercepts."""
     if method == "sgd":
         return torch.optim.SGD(parameters, hyper.lr, momentum=hyper.momentum)
     fused = all(p.is_floating_point() and p.is_contiguous() for p in parameters)
@@ -93,8 +93,8 @@ class StepFactors(NamedTuple):
     """
 
     decay: Tensor  # Of the penalised weights.
-    first: Tensor  # Adam: the gradient's part in the first moment. SGD: the part of the buffer that is kept.
-    second: Tensor  # Adam: its square's part in the second moment. SGD: the gradient's part in the buffer.
+    first: Tensor  # Adam: 1 - β₁, the gradient's weight in the first moment. SGD: the momentum.
+    second: Tensor  # Adam: 1 - β₂, its square's weight in the second. SGD: the gradient's weight, 1.
     scale: Tensor  # Adam subtracts first_moment / (scale √second_moment + offset), and SGD scale × the buffer.
     offset: Tensor
 

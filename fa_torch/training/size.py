@@ -12,7 +12,7 @@ from fa_torch.models.description import Network, has_hooks
 from fa_torch.models.modes import evaluating
 from fa_torch.training.inputs import Inputs, call, map_tensors, tensors_in
 
-_CORE_FLOPS = 5e10  # What torch's own operations sustain.
+_CORE_FLOPS = 5e10  # FLOP/s of torch on one core.
 
 
 class TrainingSize(NamedTuple):

@@ -69,7 +69,7 @@ class LinearAgent(KernelAgent):
         term_sums = self.kernel_state.gram[0, :, : len(self._terms)]
         if (shift := statistics["reward_origin"] - mean) ** 2 < 1e20 * variance:
             targets += shift * term_sums
-        else:  # Measured from so large a first reward, the others were lost to rounding. All now count as the mean.
+        else:  # Subtracting so large a first reward rounded the others away. Count them all as the mean.
             targets[:] = 0.0
         statistics["reward_origin"], statistics["reward_sum"] = mean, 0.0
         statistics["reward_squares"] = variance * term_sums[:, 0].sum()

@@ -84,7 +84,7 @@ def _choose_arm(state: RidgeState, m: int, x: Array, offered: Array) -> int:
 
 @jit_inline
 def _add_reward(state: RidgeState, m: int, arm: int, weight: float, reward: float, replaced: float) -> None:
-    """Exchange one reward for another in the sums, with the terms in scratch. The origin stands for none."""
+    """Exchange one reward for another in the sums, with the terms in scratch. The origin means no reward."""
     statistics = state.statistics[m]
     origin = statistics.reward_origin
     new, old, clipped = reward - origin, replaced - origin, clip_reward(state.hyper[m], reward) - origin

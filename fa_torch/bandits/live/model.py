@@ -77,7 +77,7 @@ class LiveModel:
         self._config, self._default = config, config.default_reward
         inputs = start.inputs if start else []
         most = max(input_limit(config), len(inputs) + _SPARE_INPUTS if start else 0)
-        self.vocabulary = Vocabulary(inputs, most, bounded=config.agent.name != "ucb")  # A table scales nothing.
+        self.vocabulary = Vocabulary(inputs, most, bounded=config.agent.name != "ucb")  # UCB scales no inputs.
         self.agent = self._new_agent(len(start.arms) if start else n_arms)
         self.position, self._feedback, self._extremes = LogPosition(), FeedbackPattern(), ExtremeRewards()
         if start:
@@ -161,7 +161,7 @@ class LiveModel:
                 self._learn(number, arm, context, reward)
 
     def last_overdue(self, head: LogHead) -> int:
-        """The last decision whose silence counts as the default reward without waiting for the window."""
+        """The last decision that gets the default reward, if unanswered, before its window has ended."""
         if self._config.feedback != "auto":
             return head.decisions if self._config.feedback == "clicks" else 0
         return self._feedback.last_overdue(head.decisions, self.position.seen, self.position.imported)

@@ -28,7 +28,7 @@ from fa_torch.storage.files import replacing
 def _exportable(rows: list[DecisionRow], window: float) -> list[DecisionRow]:
     """The decisions to export.
 
-    Clicks come sooner than silence does, so while any decision inside the window is still waiting, the ones
+    Clicks arrive before default rewards, so while any decision inside the window is still waiting, the ones
     there that have a reward are no fair sample, and all are left out.
     """
     if window == inf:
@@ -70,7 +70,7 @@ def export_table(worker: LiveWorker, path: Path | None) -> pd.DataFrame:
         if path.is_file() and path.stat().st_size and not _is_export(path):
             raise UserError(f"{path} exists and is not an earlier export. Choose another file, or remove that one.")
     if isinstance(worker.log, Store):
-        reader = Store(worker.log.path, fsync=False, verify=True)  # Of its own, so that other threads carry on.
+        reader = Store(worker.log.path, fsync=False, verify=True)  # A second connection blocks no other thread.
         try:
             rows, arms = reader.rows(), reader.arms()
         finally:

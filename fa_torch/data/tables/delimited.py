@@ -151,7 +151,7 @@ def _records(data: Bytes, separator: str, reading: ReadOptions) -> Iterator[Reco
     row = 1
     try:
         for cells in csv.reader(lines(), delimiter=separator, skipinitialspace=True):
-            if len(taken) > 1:  # A quote that was never closed would swallow rows unseen.
+            if len(taken) > 1:  # An unclosed quote would silently merge the later rows.
                 tidy = re.sub(r'" +(?=[,;|\t\r\n]|$)', '"', "".join(taken))
                 list(csv.reader([tidy], delimiter=separator, skipinitialspace=True, strict=True))
             yield row, cells

@@ -90,7 +90,7 @@ class Table:
             return replace(self._read(*table._plans[specs]), specs=specs)
         except faults.FaultyCells:
             if len(self) < len(table):
-                table.read_as(specs)  # Its refusal lists the faults of the later chunks too.
+                table.read_as(specs)  # Its error lists the faults of the later chunks too.
             raise
 
     def chunks(self, n_rows: int) -> Iterator["Table"]:

@@ -78,7 +78,7 @@ def join(device: str) -> Ranks:
     # The group outlives the study: torchrun's store cannot serve a second one for the script's next study.
     if not distributed.is_initialized():
         gpus = device != "cpu" and torch.cuda.is_available() and distributed.is_nccl_available()
-        nccl = gpus and ranks_per_gpu() == 1  # It refuses two ranks on one card.
+        nccl = gpus and ranks_per_gpu() == 1  # NCCL needs a GPU for each rank.
         distributed.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=_TIMEOUT)
         atexit.register(_leave)
     return Ranks(distributed.get_rank(), distributed.get_world_size())

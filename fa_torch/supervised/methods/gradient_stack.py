@@ -35,7 +35,7 @@ class _LastState(Callback):
     def on_train_end(self, loop: TrainingLoop) -> None:
         state = loop.member_state()
         fits = self._most_bytes is None or sum(values.nbytes for values in state.values()) <= self._most_bytes
-        if fits and len(loop.engine) == self._n_members:  # It has more until the best restart is chosen.
+        if fits and len(loop.engine) == self._n_members:  # Only once the best restart has been chosen.
             self.state = {name: values.cpu().numpy().copy() for name, values in state.items()}
             self.state["done"] = np.full(self._n_members, loop.epoch)
 

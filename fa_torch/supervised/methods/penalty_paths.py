@@ -21,7 +21,7 @@ def _moments(prepared: PreparedData, config: SupervisedConfig) -> tuple[Array, A
     y = data.y if not data.classes else (data.y == (np.arange(data.n_out) if data.n_out > 1 else 1)).astype(float)
     guess = y[rows].mean(axis=0) if config.model.intercept else 1 / len(data.classes) if data.classes else 0.0
     sums, squares, slopes = np.zeros(features.width), np.zeros(features.width), np.zeros((features.width, y.shape[1]))
-    origin = features.of(data.inputs, rows[:1])[0]  # Squares about this keep a small variance's digits.
+    origin = features.of(data.inputs, rows[:1])[0]  # Shifting by this avoids cancellation in variances.
     for some in batches(rows, features.width):
         x = features.of(data.inputs, some)
         slopes += x.T @ (y[some] - guess)

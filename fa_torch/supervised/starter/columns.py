@@ -1,4 +1,4 @@
-"""One column's values, and what its name suggests. Names settle only what the values leave open."""
+"""One column's values, and what its name suggests. Names count only where values are ambiguous."""
 
 import re
 from dataclasses import dataclass, replace

@@ -34,7 +34,7 @@ def _line(name: str, value: Any, reason: str = "") -> str:
 
 
 def _missing_codes(columns: list[Column]) -> dict[str, list[str]]:
-    """`data.missing` holds for all columns, so a value that is mostly an honest one in the others is left alone."""
+    """`data.missing` holds for all columns, so a value that is mostly a real one in the others is left alone."""
     numbers = {column.name: column.values for column in columns if column.kind == "number"}
     found = {}
     for code, names in find_missing_codes(numbers).items():

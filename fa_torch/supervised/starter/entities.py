@@ -128,7 +128,7 @@ def is_code(column: Column, target: Array, units: Array) -> bool:
     if column.filled.max() <= 5:  # A scale of grades.
         return False
     if column.filled.min() < 0 or column.sizes[0] > len(column.filled) / 2:
-        return False  # An amount that is mostly nothing is no code.
+        return False  # An amount that is mostly 0 is not a code.
     rows = one_row_each(column.codes, units)
     found = anova(column.codes[rows], target[rows]).mean()
     may_be_grades = column.n_distinct < 10 or column.filled.max() < 30  # Or counts. They need more evidence.

@@ -73,7 +73,7 @@ def _separates(column: Column, labels: Array, units: Array) -> str | None:
         is_range = column.kind != "category" and in_order and n_levels > 2 * n_classes
         if not is_range and beyond_chance(labels, n_levels):
             return "each of its values occurs in only one class"
-    # Among many classes, an honest flag may mark one of them, as milk does mammals. That is rare in a large table.
+    # Among many classes, a valid flag may mark one of them, as milk does mammals. That is rare in a large table.
     usual = codes[present] == column.sizes.argmax()
     is_amount = column.kind != "category" and column.n_distinct >= 10
     if (is_amount or n_classes == 2 or min(usual.sum(), (~usual).sum()) >= 50) and present.mean() > 0.5:
@@ -94,9 +94,9 @@ def _separates(column: Column, labels: Array, units: Array) -> str | None:
 
 
 def find_leaks(columns: Sequence[Column], target: Column, units: Array) -> tuple[dict[str, str], list[str]]:
-    """The columns that give the class away, each with how, and those that separate the classes but seem honest.
+    """The columns that leak the class, each with how, and those that separate the classes but seem valid.
 
-    Ranges of a measurement may be honest: where all of several inputs separate the classes, and in a small table
+    Ranges of a measurement may be valid: where all of several inputs separate the classes, and in a small table
     where several do and another nearly does. units: equal for dependent rows.
     """
     found = {column.name: how for column in columns if (how := _separates(column, target.codes, units))}

@@ -34,7 +34,7 @@ class Workload:
     initial_weights: Tensor | None = None  # (M, P), of networks that are not given as modules.
     modules: Sequence[nn.Module] = ()
     example: Batch | None = None  # A few rows, to try modules and losses on.
-    seeds: Sequence[int] = ()  # Each member's, for random draws. Without them torch's own generator just goes on.
+    seeds: Sequence[int] = ()  # Each member's, for random draws. If empty, torch's default generator is used.
     data_parallel: bool = False  # torchrun's ranks share each batch.
     accumulated_rows: int | None = None  # A step's rows go through a module in batches of this many.
     module_only: str | None = None  # Why only the `module` engine can read the data, if that is so.
@@ -98,7 +98,7 @@ class Workload:
     def loss_on(self, module: nn.Module, batch: Batch) -> Tensor:
         x, y = batch.inputs, batch.targets
         if self._is_plain_cpu and type(x) is type(y) is Tensor and x.is_cpu and y.is_cpu and batch.weights is None:
-            return self.loss.of_batch(module(x), y)  # With nothing to convert, a small step is 3% shorter this way.
+            return self.loss.of_batch(module(x), y)  # Skipping the conversions makes a small step 3% faster.
         return self.batch_loss(self.outputs(module, batch), batch)
 
     @cached_property
@@ -123,7 +123,7 @@ class Tables(NamedTuple):
     source: Tensor  # (M,) the table that each member reads.
     # Only the `module` engine reads the following, or an x or y that is not one tensor.
     row_weights: Tensor | None = None  # (G, N)
-    read_inputs: Callable[[int, Tensor], Inputs] | None = None  # Rows of a table anew, for a training batch.
+    read_inputs: Callable[[int, Tensor], Inputs] | None = None  # Rereads a training batch's inputs.
 
 
 @dataclass(frozen=True)
@@ -232,7 +232,7 @@ class FlatEngine(Engine):
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[object]:
-    """For forward passes. A CUDA graph cannot capture its cache of converted weights."""
+    """For forward passes. The weight cache is off, as a CUDA graph cannot capture it."""
     dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(precision)
     return torch.autocast(device.type, dtype, cache_enabled=False) if dtype else nullcontext()
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 MOST_GRAPHS = 32  # Steps of further shapes run eagerly.
-_TOLERANCE = 1e-3  # Of what a step changes in a member. Some kernels add in an order that varies.
+_TOLERANCE = 1e-3  # Relative to a step's change in a member. GPU sums have no fixed order.
 
 
 class CapturedStep(NamedTuple):
@@ -22,7 +22,7 @@ class CapturedStep(NamedTuple):
 def _waiting_forbidden() -> Iterator[None]:
     """A step that waits for the host cannot be captured, and a capture that fails spoils CUDA's random generator."""
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+    with warnings.catch_warnings(action="ignore"):  # torch's "prototype" warning.
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield

@@ -79,7 +79,7 @@ class _WholeBatchLayers(TrainingLayers):
         self._whole, self._own, self._device = whole, own, device
 
     def mask(self, shape: torch.Size, keep: float, dtype: torch.dtype) -> Tensor:
-        has_rows = not self._whole.is_share and shape[0] == max(1, self._own.n_rows)  # They may not be along axis 0.
+        has_rows = not self._whole.is_share and shape[0] == max(1, self._own.n_rows)  # Rows may be on another axis.
         masks = torch.empty((self._whole.n_rows, *shape[1:]) if has_rows else shape, dtype=dtype, device=self._device)
         masks.bernoulli_(keep).div_(keep)
         if not has_rows:
@@ -106,7 +106,7 @@ class _ModelWithLoss(nn.Module):
         self.spare = nn.Parameter(torch.zeros(1, device=work.device))
 
     def forward(self, whole: Batch, share: Batch, part: float) -> tuple[Tensor, float]:
-        """A loss, and its part in the batch's. part: that of the share's own loss."""
+        """A loss and its weight in the batch's. part: the weight of `share`."""
         outputs = self._work.outputs(self.module, share)
         needs_all = self._may_mix_rows and not whole.is_share and whole.weights is None
         if needs_all and (joined := _outputs_of_all_ranks(outputs, whole, share)) is not None:
@@ -148,6 +148,6 @@ class DataParallelLearner(Learner):
         return total_loss, n_rows
 
     def take_losses(self) -> tuple[float, int]:
-        for buffer in self.module.buffers():  # The wrapper shares rank 0's only as a forward pass begins.
+        for buffer in self.module.buffers():  # DDP broadcasts buffers only as a forward pass begins.
             distributed.broadcast(buffer, 0)
         return super().take_losses()

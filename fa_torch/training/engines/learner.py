@@ -99,7 +99,7 @@ class Learner:
     def _zero_grad(self) -> None:
         if type(self.optimizer).zero_grad is not torch.optim.Optimizer.zero_grad:
             return self.optimizer.zero_grad()
-        for group in self.optimizer.param_groups:  # The same, without a profiler's record that costs a small step 8%.
+        for group in self.optimizer.param_groups:  # zero_grad without its profiler record, 8% of a small step.
             for parameter in group["params"]:
                 parameter.grad = None
 

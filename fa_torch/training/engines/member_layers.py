@@ -19,7 +19,7 @@ class MaskSpec(NamedTuple):
 class MemberLayers(TrainingLayers):
     """Each member's dropout masks follow from its seed. Members of one seed share them."""
 
-    place: Tensor  # Inside vmap, the member's own among `places`.
+    place: Tensor  # Inside vmap, this member's entry of `places`.
 
     def __init__(self, places: Tensor, seeds: Sequence[int] = (), given: Sequence[Tensor] = ()) -> None:
         """places: (m,) each member's row in a table of masks, which is drawn from the seeds unless it is given."""

@@ -143,7 +143,7 @@ class ModuleEngine(Engine):
             with self._seeded(m, learner.steps), training(learner.module):
                 self.work.loss_on(learner.module, batch).backward()
             gradients.append(self._pack([own if own is None else own.grad for own in learner.tensors()]))
-        self.set_weights(before)  # Only a training step may move running statistics.
+        self.set_weights(before)  # Only a training step updates running statistics.
         return torch.stack(gradients)
 
     def _pack(self, tensors: Sequence[Tensor | None]) -> Tensor:

@@ -88,7 +88,7 @@ class StackedNetworks(StackedEngine):
     def _backward(self, batches: Iterable[tuple[Tensor, Tensor, Tensor]], loss_sum: Tensor) -> None:
         """Fill self._gradient, and add each member's summed loss to loss_sum."""
         blocks = [block.detach().requires_grad_() for block in self._blocks]
-        self._gradient.zero_()  # Also between the blocks.
+        self._gradient.zero_()  # The padding too.
         for place, (x, y, row_weights) in enumerate(batches):
             losses = self._loss.of_rows(self._outputs(blocks, x), y)
             gradients = torch.autograd.grad(losses, blocks, row_weights)
@@ -113,7 +113,7 @@ class StackedNetworks(StackedEngine):
                 batches = self._batches(tables, rows[:, step], row_weights[:, step])
                 if is_one_chunk:
                     self.graphs.run(self._step, *next(batches), factors[step])
-                else:  # Launches cost nothing beside such a step.
+                else:  # A step this large needs no CUDA graph.
                     self._backward(batches, self.loss_sum)
                     self._apply_gradient(factors[step])
 

@@ -21,7 +21,7 @@ from fa_torch.training.engines.numba.engine import kernel_optimizer, update
 from fa_torch.training.engines.numba.kernel import KernelOptimizer
 from fa_torch.training.engines.stacked import CHUNK_VALUES, StackedEngine
 
-_SMALL_STEP_SECONDS = 2e-3  # Such a step is mostly Python, so a second thread only spins beside it.
+_SMALL_STEP_SECONDS = 2e-3  # Such a step is mostly Python, so a second thread would only busy-wait.
 _TRIED_COPIES = 16  # Of the example's rows, for a module that treats small and large batches differently.
 
 
@@ -70,8 +70,8 @@ class StackedModules(StackedEngine):
         ]
         self._learned = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
         self._buffers = {at: tensors[at].dtype for at in range(len(list(self._module.parameters())), len(tensors))}
-        self._masks: dict[int, list[MaskSpec]] = {}  # That a step draws, by its number of rows.
-        self._send = lru_cache(256)(partial(torch.tensor, device=self.device))  # Sending waits for a GPU.
+        self._masks: dict[int, list[MaskSpec]] = {}  # A step's dropout masks, by batch size.
+        self._send = lru_cache(256)(partial(torch.tensor, device=self.device))  # Copying waits for a GPU.
 
     @cached_property
     def _kernel_optimizer(self) -> KernelOptimizer:
@@ -179,7 +179,7 @@ class StackedModules(StackedEngine):
 
     @torch.enable_grad()
     def _backward(self, x: Tensor, y: Tensor, index: Tensor | slice, layers: MemberLayers) -> None:
-        """For these members, fill self._gradient, move the buffers, and add to the summed losses."""
+        """For these members, fill self._gradient, update the buffers, and add to the loss sums."""
         tensors = self._tensors(index)
         losses = self._forward(tensors, x, y, layers)
         gradients = torch.autograd.grad(losses.sum(), [tensors[at] for at in self._learned], materialize_grads=True)
@@ -255,6 +255,6 @@ class StackedModules(StackedEngine):
         weights, loss_sum, counts = self.weights.clone(), self.loss_sum.clone(), (rows >= 0).sum(dim=1).cpu().numpy()
         with training(self._module):
             self._fill_gradient(tables, rows, counts, self.steps.cpu().numpy(), replay=False)
-        self.weights.copy_(weights)  # Only a training step may move running statistics.
+        self.weights.copy_(weights)  # Only a training step updates running statistics.
         self.loss_sum.copy_(loss_sum)
         return self._gradient.clone()

@@ -1,4 +1,4 @@
-"""Ties an engine to the one model that a Trainer trains in place."""
+"""Keeps an engine in sync with the model that a Trainer trains."""
 
 import math
 from collections.abc import Iterator
@@ -17,14 +17,14 @@ from fa_torch.training.engines.stacked_modules import StackedModules
 
 
 class BoundEngine:
-    """The `module` engine trains the model itself. The others train a flat copy, which is kept in step with it."""
+    """The `module` engine trains the model itself. The others train a flat copy, which is kept in sync with it."""
 
     def __init__(self, engine: Engine, wanted: str) -> None:
         self.module, self._wanted = engine.work.modules[0], wanted
         self._set(engine)
 
     def use(self, engine: Engine) -> None:
-        """The loop makes a new one when it has chosen among restarts."""
+        """Switch engines, as the loop does after choosing a restart."""
         if engine is not self.engine:
             self._set(engine)
 
@@ -48,7 +48,7 @@ class BoundEngine:
                 torch._foreach_copy_(self._tensors, self._views)
 
     def read_model(self) -> None:
-        """Take up what the user has done to the model. A new hook or a frozen layer calls for another engine."""
+        """Copy the user's changes from the model. A new hook or a frozen layer needs another engine."""
         if isinstance(self.engine, StackedModules):  # A graph would miss a changed attribute, such as dropout's p.
             self.engine.graphs.disable()
         if self._views and self._present_signature() == self._signature:

@@ -70,7 +70,7 @@ def _as_tensors(values: Any, name: str, real: torch.dtype) -> Inputs:
 
 
 def _require_finite(values: Tensor, name: str) -> None:
-    in_numpy = values.device.type == "cpu" and values.dtype != torch.bfloat16  # It is the quicker for a few rows.
+    in_numpy = values.device.type == "cpu" and values.dtype != torch.bfloat16  # NumPy is faster for a few rows.
     if not (np.isfinite(values.numpy()) if in_numpy else values.isfinite()).all():
         row, dtype = int(values.isfinite().reshape(len(values), -1).all(dim=1).int().argmin()), str(values.dtype)[6:]
         raise UserError(f"{name}[{row}] is not finite in {dtype}. Fill it in, or leave the row out.")
@@ -222,7 +222,7 @@ class DataReader:
         needs_no_checks = weights is None and self._loss is None and self._polynomial is None
 
         def as_batch(item: Any) -> Batch:
-            if needs_no_checks and type(item) is list and len(item) == 2:  # The usual batch takes the shortest way.
+            if needs_no_checks and type(item) is list and len(item) == 2:  # Fast path for the usual batch.
                 inputs, targets = item
                 if type(inputs) is type(targets) is Tensor and inputs.dtype == real and targets.shape[:1] > (0,):
                     return Batch(inputs, targets, targets.shape[0])

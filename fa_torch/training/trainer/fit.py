@@ -85,7 +85,7 @@ class GradientFit:
         )
 
     def _hold_out(self) -> None:
-        """Put the rows that patience watches last."""
+        """Put the early-stopping rows last."""
         state, data = self._state, self._data
         if isinstance(data, Loader):
             raise UserError("With a Dataset or a DataLoader, patience needs valid=, or else monitor='loss'.")
@@ -163,7 +163,7 @@ class GradientFit:
                 folder.save(last_epoch | {"model": state.model.state_dict()})
 
     def _open_folder(self, folder: TrainerFolder, engine: Engine, held: ExitStack) -> TrainerFolder | None:
-        """Take up its checkpoint, if it has one. Only the first rank is given the folder, to write to."""
+        """Load its checkpoint, if it has one. Only the first rank is given the folder, to write to."""
         call = describe_call(self._state.config, self._state.seed, engine, self._data, self._valid)
         if saved := self._ranks.from_main(lambda: held.enter_context(folder.opened(call))):
             self._state.load_state_dict(saved)

@@ -24,7 +24,7 @@ _TAGS = {"loss": "loss/train", "valid_loss": "loss/valid"}
 
 
 def _named(thing: object, values: Mapping[str, Any]) -> str:
-    """Its name, and those of the values that are numbers or text, or lists of them."""
+    """The object's name, with the values that are numbers, text or lists of them."""
     simple = (int, float, str, bool)
 
     def is_plain(value: Any) -> bool:
@@ -49,7 +49,7 @@ def describe_call(
 ) -> dict[str, str]:
     """What a resumed call must share with the first, by name. The engine has not trained yet."""
     work, keys = engine.work, fit.model_dump(exclude={"loss", "optimizer", "scheduler"})
-    keys["epochs"] = fit.epochs if fit.average or fit.schedule == "cosine" else "any"  # These depend on the end.
+    keys["epochs"] = fit.epochs if fit.average or fit.schedule == "cosine" else "any"  # Both use the total.
     call = {name: str(value) for name, value in (keys | {"seed": seed or 0, "precision": work.precision}).items()}
     call |= {"the data": _describe_data(data), "valid": _describe_data(valid), "optimizer": "none", "scheduler": "none"}
     shapes = {name: (tuple(p.shape), p.requires_grad) for name, p in work.modules[0].named_parameters()}

@@ -39,7 +39,7 @@ class RowsInOrder:
             self._tables = tables._replace(x=tables.x.clone(), y=tables.y.clone())
 
     def refill(self, data: Batch) -> bool:
-        """Returns whether the rows fitted."""
+        """False if they cannot be reused."""
         x, y = self._tables.x, self._tables.y
         if isinstance(self.engine, ModuleEngine) or (data.inputs.shape, data.targets.shape) != (
             x.shape[1:],

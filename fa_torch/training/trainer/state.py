@@ -33,7 +33,7 @@ from fa_torch.training.trainer.settings import TrainerSettings
 
 Data = Batch | Loader
 _NETWORK_DTYPES = (torch.float32, torch.float64)
-_VALID_BATCHES = 8  # Without gradients, this many training batches fit in the memory of one.
+_VALID_BATCHES = 8  # Training batches per validation batch, which stores no gradients.
 
 
 class TrainerState:
@@ -60,7 +60,7 @@ class TrainerState:
         self.random = RandomStream(seed or 0)
         self.bound: BoundEngine | None = None
         self.fitting: tuple[TrainingLoop, History] | None = None
-        self.loaded: StateDict | None = None  # An engine's or a loop's state that is yet to be taken up.
+        self.loaded: StateDict | None = None  # An engine's or a loop's state that is yet to be loaded.
 
     @property
     def engine(self) -> Engine | None:
@@ -122,7 +122,7 @@ class TrainerState:
         own, settings = next(self.model.parameters()).device, self.settings
         if self.wanted_device != "auto":
             return choose_device(self.wanted_device)
-        may_hold_tensors = settings.loss_name is None or settings.callbacks  # A user's code, and on the CPU.
+        may_hold_tensors = settings.loss_name is None or settings.callbacks  # User code may use CPU tensors.
         if own.type != "cpu" or not isinstance(data, Batch) or may_hold_tensors or settings.engine == "numba":
             return own
         size = TrainingSize(self.config, data.n_rows, n_starts, settings.arithmetic(self.model))

@@ -1,4 +1,4 @@
-"""The kernel's vector products rest on Numba's internals, so a new Numba may be unable to compile it."""
+"""The kernel's vector products use Numba's internals, so a new Numba may be unable to compile it."""
 
 from functools import cache
 

@@ -20,7 +20,7 @@ PREDICT: Final = 0
 EVALUATE: Final = 1
 GRADIENT: Final = 2
 TRAIN: Final = 3
-# The twins of the functions in training/losses.py.
+# Codes for the functions in training/losses.py.
 SQUARED: Final = 0
 LOGISTIC: Final = 1
 HUBER: Final = 2
@@ -72,7 +72,7 @@ class Scratch(NamedTuple):
 
 @jit_internal
 def _product(a: Array, a_row: int, a_depth: int, b: Array, c: Array, shape: tuple[int, int, int], add: bool) -> None:
-    multiply(a, a_row, a_depth, b, c, shape[0], shape[1], shape[2], add)  # One copy of a long intrinsic.
+    multiply(a, a_row, a_depth, b, c, shape[0], shape[1], shape[2], add)  # So it is compiled only once.
 
 
 @jit_inline

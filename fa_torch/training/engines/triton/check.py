@@ -14,7 +14,7 @@ from fa_torch.training.optimizers import OptimizerSpec
 
 # Of the error's norm, relative to the value's. tf32 keeps 10 bits, which is few enough to turn some ReLUs on or off.
 _TOLERANCE = {"float64": 1e-9, "float32": 1e-3, "tf32": 0.1}
-_BATCH_SIZES = [[ROWS + 5, 7], [0, 9]]  # Of two members' two steps: over one tile, short, and empty.
+_BATCH_SIZES = [[ROWS + 5, 7], [0, 9]]  # (member, step): more than a tile, partial tiles, and empty.
 _failures: dict[tuple[Plan, str, torch.device], str | None] = {}
 
 
@@ -27,7 +27,7 @@ def triton_failure(work: Workload) -> str | None:
             raise
         except ImportError as error:
             _failures[key] = f"Triton cannot be imported ({error})"
-        except Exception as error:  # Triton, its assembler and the C compiler that it calls each have their own.
+        except Exception as error:  # Triton, its assembler and the C compiler raise different exception types.
             _failures[key] = f"its kernel cannot be compiled or launched ({str(error)[-300:]!r})"
     return _failures[key]
 

@@ -12,7 +12,7 @@ from fa_torch.training.engines.stacked import StackedNetworks
 from fa_torch.training.engines.triton.plan import LOSSES, ROWS, Plan
 from fa_torch.training.losses import RowLoss
 
-MOST_PARAMETERS = 2**20  # A member has one of the GPU's multiprocessors, which is too little for more.
+MOST_PARAMETERS = 2**20  # A member runs on one GPU multiprocessor, too slow for a larger network.
 _MULTIPROCESSORS = 100
 
 

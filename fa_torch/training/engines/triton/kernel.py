@@ -39,7 +39,7 @@ def _load_tile(row_starts, has_row, columns, WIDTH: tl.constexpr):
 
 @triton.jit
 def _hide(bound, count):
-    """The bound, since count is positive. The assembler unrolls a loop whose bound it can see, and then spills."""
+    """`bound` as a run-time value (count > 0). A constant bound makes the assembler unroll and spill registers."""
     return bound * tl.minimum(count, 1)
 
 
@@ -208,7 +208,7 @@ def _optimizer_step(
     decay = (lr * tl.load(hyperparameters + _WEIGHT_DECAY)).to(real)
     beta1, beta2 = tl.load(hyperparameters + _MOMENTUM), tl.load(hyperparameters + _BETA2)
     eps = tl.load(hyperparameters + _EPS).to(real)
-    n_penalised = tl.where((l1 != 0) | (l2 != 0) | (decay != 0), PLAN.size, 0)  # With none, the mask is not read.
+    n_penalised = tl.where((l1 != 0) | (l2 != 0) | (decay != 0), PLAN.size, 0)  # 0 skips reading the mask.
     clip_norm, factor = tl.load(hyperparameters + _CLIP_NORM).to(real), tl.full((), 1, real)
     if clip_norm > 0:
         squares = tl.zeros((BLOCK,), real)
