@@ -44,7 +44,7 @@ def _home(name: str) -> Path | None:
     return Path(file).parents[Path(file).name == "__init__.py"]
 
 
-def _forget_namesakes(folder: Path, top: str) -> None:
+def _unload_same_named_modules(folder: Path, top: str) -> None:
     """Another config may have had modules of the same names as this folder's."""
     stale = {top} if _home(top) not in (None, folder) else set()
     if _folders[-1:] != [folder]:
@@ -64,7 +64,7 @@ def load_module(place: str, key: str) -> ModuleType:
             sys.path.remove(str(folder))
         sys.path.insert(0, str(folder))
         importlib.invalidate_caches()
-        _forget_namesakes(folder, module.partition(".")[0])
+        _unload_same_named_modules(folder, module.partition(".")[0])
     try:
         return importlib.import_module(module)
     except (ImportError, SyntaxError) as error:

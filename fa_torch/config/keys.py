@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from fa_torch.config.section import Section, subsection, trait, walk
+from fa_torch.config.section import Section, field_metadata, subsection, walk
 from fa_torch.config.text import plain
 from fa_torch.errors import UserError, suggest
 
@@ -80,14 +80,14 @@ def unflatten(schema: type[Section], flat: Flat) -> dict[str, Any]:
     return tree
 
 
-def anchor(schema: type[Section], name: str, value: Any, folder: Path) -> Any:
+def with_absolute_paths(schema: type[Section], name: str, value: Any, folder: Path) -> Any:
     """A key's value, with any paths in it made absolute, so that it means the same from everywhere."""
     field = fields(schema)[owner(schema, name)]
     if subsection(field) and isinstance(value, Mapping):
-        return {short: anchor(schema, f"{name}.{short}", item, folder) for short, item in value.items()}
-    if not isinstance(value, str) or not trait(field, "refers"):
+        return {short: with_absolute_paths(schema, f"{name}.{short}", item, folder) for short, item in value.items()}
+    if not isinstance(value, str) or not field_metadata(field, "refers"):
         return value
-    if trait(field, "refers") == "file":
+    if field_metadata(field, "refers") == "file":
         return value if "://" in value else os.path.abspath(folder / os.path.expanduser(value))
     place = Path(value.rpartition(":")[0])
     top = folder / place.parent / place.name.partition(".")[0]
@@ -137,7 +137,7 @@ def conditions(schema: type[Section]) -> list[tuple[str, str, Any]]:
     return [
         (name, other if "." in other or "." not in name else f"{name.rpartition('.')[0]}.{other}", wanted)
         for name, field in fields(schema).items()
-        for other, wanted in (trait(field, "when") or {}).items()
+        for other, wanted in (field_metadata(field, "when") or {}).items()
     ]
 
 
@@ -166,7 +166,7 @@ def idle_keys(config: Section, besides: Mapping[str, str]) -> dict[str, str]:
             return idle
 
 
-def settle(
+def apply_defaults(
     schema: type[S], given: Flat, defaults: Callable[[S], Flat], unused: Callable[[S], Mapping[str, str]]
 ) -> tuple[S, dict[str, str]]:
     """Validate, fill in the defaults that depend on other keys, and reset the keys that do not apply.
@@ -180,7 +180,7 @@ def settle(
         config = validate(schema, filled | given)
     idle = idle_keys(config, unused(config))
     kept = {name: value for name, value in given.items() if owner(schema, name) not in idle}
-    return (config, idle) if len(kept) == len(given) else (settle(schema, kept, defaults, unused)[0], idle)
+    return (config, idle) if len(kept) == len(given) else (apply_defaults(schema, kept, defaults, unused)[0], idle)
 
 
 def unused_key(name: str, value: Any, reason: str) -> UserError:
@@ -190,7 +190,7 @@ def unused_key(name: str, value: Any, reason: str) -> UserError:
 def from_keywords(schema: type[S], keywords: Mapping[str, Any], defaults: Callable[[S], Flat] = lambda _: {}) -> S:
     """One section from Python keywords, checked as a config file's would be."""
     given = flatten(schema, plain(keywords))
-    config, idle = settle(schema, given, defaults, lambda _: {})
+    config, idle = apply_defaults(schema, given, defaults, lambda _: {})
     for name, value in given.items():
         if owner(schema, name) in idle and value is not None:
             raise unused_key(name, value, idle[owner(schema, name)])

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from fa_torch.config import keys, text
-from fa_torch.config.section import Section, TaskConfig, subsection, trait
+from fa_torch.config.section import Section, TaskConfig, field_metadata, subsection
 from fa_torch.config.table import TableConfig
 from fa_torch.config.tasks import SCHEMAS, schema_of
 
@@ -51,7 +51,7 @@ def _rows(schema: type[Section], names: list[str]) -> str:
             w for group in re.findall(r"Literal\[(.*?)\]", str(field.annotation)) for w in re.findall("'(.*?)'", group)
         ]
         words += f" Takes {', '.join(f'`{choice}`' for choice in choices)}." if len(choices) > 1 else ""
-        for other, wanted in (trait(field, "when") or {}).items():
+        for other, wanted in (field_metadata(field, "when") or {}).items():
             words += f" Only if `{other}` is {'set' if wanted == 'set' else ' or '.join(map(str, wanted))}."
         default = "" if subsection(field) else "required" if field.is_required() else f"`{text.inline(field.default)}`"
         cells = (f"**`{name}`**" if subsection(field) else f"`{name}`", default, words.strip())

@@ -32,7 +32,7 @@ def key(
     return Field(default, description=description, json_schema_extra=extra, **bounds)
 
 
-def trait(field: FieldInfo, name: Literal["when", "refers"]) -> Any:
+def field_metadata(field: FieldInfo, name: Literal["when", "refers"]) -> Any:
     """What `key` recorded about a field."""
     return field.json_schema_extra.get(name) if isinstance(field.json_schema_extra, dict) else None
 

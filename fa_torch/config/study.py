@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from fa_torch import limits
 from fa_torch.config import keys, text
 from fa_torch.config.keys import Flat
-from fa_torch.config.section import TaskConfig, trait
+from fa_torch.config.section import TaskConfig, field_metadata
 from fa_torch.config.sweep import Grid, is_sampled, points, read_grids
 from fa_torch.config.tasks import schema_of
 from fa_torch.errors import UserError
@@ -23,11 +23,11 @@ _MAY_CHANGE = ("device", "engine", "cluster", "report", "checkpoint_seconds", "p
 @cache
 def may_change(schema: type[TaskConfig], name: str) -> bool:
     field = keys.fields(schema).get(name)
-    return name.partition(".")[0] in _MAY_CHANGE or (field is not None and trait(field, "refers") == "file")
+    return name.partition(".")[0] in _MAY_CHANGE or (field is not None and field_metadata(field, "refers") == "file")
 
 
 def import_keys(schema: type[TaskConfig]) -> list[str]:
-    return [name for name, field in keys.fields(schema).items() if trait(field, "refers") == "import"]
+    return [name for name, field in keys.fields(schema).items() if field_metadata(field, "refers") == "import"]
 
 
 def _decisive(schema: type[TaskConfig], flat: Flat) -> Flat:
@@ -104,7 +104,7 @@ def _override(
             raise UserError(f"{name} is set by the sweep over {key}. Override {key} or sweep.{key} instead.")
     rival = None if value is None else schema.rivals.get(name)
     base = {key: old for key, old in base.items() if not keys.within(key, name) and (key != rival or old is None)}
-    return base | keys.flatten(schema, {name: keys.anchor(schema, name, value, Path.cwd())}), grids
+    return base | keys.flatten(schema, {name: keys.with_absolute_paths(schema, name, value, Path.cwd())}), grids
 
 
 def _expand(schema: type[C], base: Flat, grids: list[Grid]) -> tuple[list[Setting[C]], Flat]:
@@ -115,7 +115,7 @@ def _expand(schema: type[C], base: Flat, grids: list[Grid]) -> tuple[list[Settin
     for point in points(schema, grids, base, lambda: len(settings)):
         parts = {name: keys.flatten(schema, {name: choice}) for name, choice in point.items()}
         swept = {leaf: value for name in sorted(parts, key=len) for leaf, value in parts[name].items()}
-        config, idle = keys.settle(schema, base | swept, schema.defaults, schema.unused)
+        config, idle = keys.apply_defaults(schema, base | swept, schema.defaults, schema.unused)
         config.check()
         config = config.model_copy(update={"select": config.select or next(iter(config.metrics()))})
         for name, value in (base | swept).items():
@@ -143,7 +143,9 @@ def _read(tree: Any, folder: Path, overrides: Sequence[str], name: str) -> Study
     changes = parse_overrides(overrides)
     schema = schema_of(dict(changes).get("task", tree.get("task")))
     grids = read_grids(schema, tree.pop("sweep", None), folder)
-    base = {key: keys.anchor(schema, key, value, folder) for key, value in keys.flatten(schema, tree).items()}
+    base = {
+        key: keys.with_absolute_paths(schema, key, value, folder) for key, value in keys.flatten(schema, tree).items()
+    }
     for key, value in changes:
         was_sampled = any(map(is_sampled, grids))
         base, grids = _override(schema, base, grids, key, value)

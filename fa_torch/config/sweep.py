@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fa_torch import limits
-from fa_torch.config.keys import Flat, anchor, flatten, unused_key, validate, within
+from fa_torch.config.keys import Flat, flatten, unused_key, validate, with_absolute_paths, within
 from fa_torch.config.search import read_range, sobol_points
 from fa_torch.config.section import TaskConfig
 from fa_torch.errors import UserError
@@ -36,7 +36,7 @@ def _choices(schema: type[TaskConfig], name: str, spec: Any, folder: Path) -> li
             hint = "Use `seeds: n` for several seeds." if leaf == "seed" else "Run a study for each value."
             raise UserError(f"sweep: {leaf} cannot be swept, because all settings share it. {hint}")
     if isinstance(spec, list):
-        return [anchor(schema, name, choice, folder) for choice in spec]
+        return [with_absolute_paths(schema, name, choice, folder) for choice in spec]
     numbers = read_range(schema, name, spec)
     return numbers.spaced(spec["count"]) if "count" in spec else spec
 

@@ -13,7 +13,7 @@ Fields = Mapping[str, tuple[tuple[int, ...], DTypeLike]]  # By name: the shape o
 
 
 @jit_internal
-def claim(added: Array, member: int, capacity: int) -> int:
+def next_row(added: Array, member: int, capacity: int) -> int:
     """The row that a member's next step goes to, which is its oldest once the buffer is full."""
     added[member] += 1
     return int((added[member] - 1) % capacity)
@@ -30,7 +30,7 @@ def draw(added: Array, streams: Array, member: int, capacity: int, rows: Array) 
 @jit_kernel
 def _claim_all(added: Array, capacity: int, members: Array, rows: Array) -> None:
     for i in range(len(members)):
-        rows[i] = claim(added, members[i], capacity)
+        rows[i] = next_row(added, members[i], capacity)
 
 
 @jit_kernel

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from xxhash import xxh3_128_hexdigest
 
 from fa_torch.config import keys
-from fa_torch.config.section import trait
+from fa_torch.config.section import field_metadata
 from fa_torch.config.study import C, Setting, may_change
 from fa_torch.imports import source_hash
 
@@ -34,7 +34,8 @@ def _canonical_form(setting: Setting[C], ignored: Container[str]) -> str:
     for name, value in keys.values(setting.config).items():
         if value == fields[name].default or name in ignored or name.partition(".")[0] in ("seeds", "select", "search"):
             continue
-        if trait(fields[name], "refers") == "import":  # A module may move, and so may a file that is not swept.
+        # A module may move, and so may a file that is not swept.
+        if field_metadata(fields[name], "refers") == "import":
             stated[name] = PurePath(value).name, source_hash(value)
         elif not may_change(schema, name) or any(keys.within(name, swept) for swept in setting.swept):
             stated[name] = sorted(value.items()) if isinstance(value, dict) else value

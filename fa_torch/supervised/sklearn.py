@@ -112,7 +112,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         given = plain({name: value for name, value in given.items() if value is not None})
         given |= {"data.target": "y", "validation.folds": None}
         given |= {"data.transform": "quantile" if self.quantile else "none"}
-        config, _ = keys.settle(SupervisedConfig, given, SupervisedConfig.defaults, SupervisedConfig.unused)
+        config, _ = keys.apply_defaults(SupervisedConfig, given, SupervisedConfig.defaults, SupervisedConfig.unused)
         config.check()
         if "auto" in (self.l1, self.l2):
             raise UserError("A penalty of auto needs cross-validation. Use fa_torch.train, or give a number.")

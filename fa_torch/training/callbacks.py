@@ -202,7 +202,7 @@ class WeightAveraging(Callback):
             loop.engine.set_weights(self.mean_weights)
 
 
-class BlowUpCheck(Callback):
+class DivergenceCheck(Callback):
     """A final loss 10,000 times that of the first weights, and of predicting 0, is divergence though it is finite."""
 
     per_member = ("first_loss",)
@@ -236,5 +236,5 @@ def callbacks_for(
     if fit.average:
         callbacks.append(WeightAveraging(engine, fit.epochs, fit.average))
     if isinstance(engine.work.loss, RowLoss) and isinstance(loop.batches, TableBatches):
-        callbacks.append(BlowUpCheck(loop))  # A user's loss has no known scale.
+        callbacks.append(DivergenceCheck(loop))  # A user's loss has no known scale.
     return callbacks

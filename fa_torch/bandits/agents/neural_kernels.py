@@ -12,7 +12,7 @@ from fa_torch.arrays import Array
 from fa_torch.bandits.agents import scaling
 from fa_torch.bandits.agents.exploration import MEAN, WIDTH, Record, choose, clip_reward, reward_std
 from fa_torch.jit.decorators import jit_internal, jit_kernel
-from fa_torch.online.replay import claim, draw
+from fa_torch.online.replay import draw, next_row
 from fa_torch.training.engines.numba.members import CompiledNetworks, predict_member, train_member
 
 # rescale_at: the count at which to take a new scale. reward_origin: the first reward, from which the sums measure.
@@ -91,7 +91,8 @@ def _count_reward(statistics: Record, reward: float, sign: float) -> None:
 @jit_internal
 def _add_round(state: NeuralState, replay: ReplayArrays, m: int, x: Array, arm: int, reward: float, clock: int) -> bool:
     """Returns whether the moments now hold a new scale."""
-    row, statistics, shifted = claim(replay.added, m, replay.contexts.shape[1]), state.statistics[m], state.shifted[m]
+    row = next_row(replay.added, m, replay.contexts.shape[1])
+    statistics, shifted = state.statistics[m], state.shifted[m]
     scaling.shift(x, state.origin[m], True, shifted[1:])
     for j in range(len(x)):
         replay.contexts[m, row, j] = shifted[j + 1]

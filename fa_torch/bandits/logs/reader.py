@@ -18,7 +18,7 @@ from fa_torch.config.offpolicy import LogConfig
 from fa_torch.data.columns import Columns
 from fa_torch.data.tables import Table, read_table
 from fa_torch.data.tables.cells import is_number
-from fa_torch.data.tables.table import loose
+from fa_torch.data.tables.table import normalized_name
 from fa_torch.errors import UserError
 
 OWN_COLUMNS = ("decision_id", "decision_time", "action", "reward", "propensity", "offered", TEXT_KEYS)  # Of an export.
@@ -117,7 +117,7 @@ def _read_offers(table: Table, column: str, arms: list[str]) -> tuple[list[Array
 
 
 def _id_column(table: Table) -> str | None:
-    return next((name for name in table.inputs([]) if loose(name) == "decisionid"), None)
+    return next((name for name in table.inputs([]) if normalized_name(name) == "decisionid"), None)
 
 
 def reused_id(table: Table, row: int, decision_id: str) -> UserError:
@@ -151,10 +151,10 @@ def _propensity_columns(table: Table, names: list[str], inputs: Sequence[Context
         return [name for name in names if name == "propensity"]
     known, found = {entry.key for entry in inputs} | table.options.types.keys(), []
     for name in names:
-        if name not in known and _PROPENSITY_NAMES.fullmatch(re.sub(r"\W", "", loose(name))):
+        if name not in known and _PROPENSITY_NAMES.fullmatch(re.sub(r"\W", "", normalized_name(name))):
             column = table.columns([name])
             values = column.numbers / (100 if column.specs[0].unit == "%" else 1)
-            if "propensit" in loose(name) or (values.size and not ((values <= 0) | (values > 1)).any()):
+            if "propensit" in normalized_name(name) or (values.size and not ((values <= 0) | (values > 1)).any()):
                 found.append(name)
     return found
 

@@ -111,7 +111,7 @@ def _as_typed(spellings: list[str], spec: ColumnSpec, trained: bool) -> tuple[Co
     return spec if trained else replace(spec, numeric=all(map(_NUMBER.fullmatch, filter(None, words)))), words
 
 
-def _as_meant(
+def _normalize_spellings(
     spellings: list[str], places: Array, spec: ColumnSpec, mark: str | None, trained: bool
 ) -> tuple[ColumnSpec, list[str]]:
     """Words for missing become empty, and each number and each truth value takes one spelling."""
@@ -174,7 +174,7 @@ def read_categories(cells: Cells, spec: ColumnSpec, mark: str | None, *, trained
     if spec.verbatim:
         spec, words = _as_typed(spellings, spec, trained)
     else:
-        spec, words = _as_meant(spellings, places, spec, mark, trained)
+        spec, words = _normalize_spellings(spellings, places, spec, mark, trained)
     notes = []
     if trained:
         words = _match(words, places, spec, is_number(cells)) if spec.levels else words

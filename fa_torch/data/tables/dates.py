@@ -86,7 +86,7 @@ class DateEvidence:
         mark = max("/-.", key=lambda mark: column.share(matches(column.values, rf"\d\d?[{mark}].*")))
         return cls([order for order, share in shares.items() if share == max(shares.values())], mark)
 
-    def settle(self, known: str | None, known_mark: str) -> list[str]:
+    def possible_orders(self, known: str | None, known_mark: str) -> list[str]:
         """The orders that are left by what is known, or else by custom."""
         if known in self.orders and known_mark in ("", self.mark):
             return [known]

@@ -201,7 +201,7 @@ def _dates(column: Distinct, request: ColumnRequest) -> TypedColumn | None:
     shown = dates.DateEvidence.by(column, days)
     if request.whole and shown.orders:
         shown = request.whole.order
-    orders = shown.settle(spec.date_order, spec.date_mark)
+    orders = shown.possible_orders(spec.date_order, spec.date_mark)
     values = days[orders[0] if orders else "dmy"]
     doubtful = np.any([np.abs(values - days[other]) > 0 for other in orders], axis=0)
     if request.forced:

@@ -12,7 +12,7 @@ from fa_torch import limits
 from fa_torch.config.table import TableConfig
 from fa_torch.data.columns import ColumnSpec
 from fa_torch.data.tables.cells import NO_VALUE
-from fa_torch.data.tables.table import loose, targets
+from fa_torch.data.tables.table import normalized_name, targets
 from fa_torch.errors import UserError
 
 Record = tuple[int, list[str]]  # A row's number in the source, and its cells.
@@ -31,7 +31,7 @@ class ReadOptions:
 
     @cached_property
     def wanted(self) -> set[str] | None:
-        return None if self.specs is None else {loose(spec.name) for spec in self.specs}
+        return None if self.specs is None else {normalized_name(spec.name) for spec in self.specs}
 
     @property
     def skipped(self) -> list[int]:
@@ -41,12 +41,12 @@ class ReadOptions:
     @cached_property
     def _verbatim(self) -> set[str]:
         if self.specs is None:
-            return {loose(name) for name, kind in self.options.types.items() if kind == "category"}
-        return {loose(spec.name) for spec in self.specs if spec.verbatim}
+            return {normalized_name(name) for name, kind in self.options.types.items() if kind == "category"}
+        return {normalized_name(spec.name) for spec in self.specs if spec.verbatim}
 
     def text_places(self, names: Sequence[str]) -> set[int]:
         """Which of these columns are declared categories, whose cells must not be made numbers."""
-        return {at for at, name in enumerate(names) if self._verbatim and loose(name) in self._verbatim}
+        return {at for at, name in enumerate(names) if self._verbatim and normalized_name(name) in self._verbatim}
 
     def error(self, problem: str, row: int | None = None) -> UserError:
         return UserError(f"{self.source}{f', row {row}' if row else ''}: {problem}")
@@ -57,7 +57,7 @@ class ReadOptions:
 
     def named(self, cells: Sequence[str]) -> int:
         """How many of the wanted columns a row names."""
-        return len({loose(clean_name(cell)) for cell in cells} & (self.wanted or set()))
+        return len({normalized_name(clean_name(cell)) for cell in cells} & (self.wanted or set()))
 
     def headerless(self) -> list[list[str]]:
         """The lists of names that a file without a header may stand for, the likeliest first."""
@@ -166,7 +166,7 @@ def find_layout(head: list[Record], reading: ReadOptions) -> TableLayout:
     if names := options.columns:
         if not span(cells) <= len(names) <= len(cells):
             raise reading.error(f"it has {span(cells)} cells, but {section}.columns has {len(names)} names.", row)
-        same = list(map(loose, cells[: span(cells)])) == list(map(loose, names))
+        same = list(map(normalized_name, cells[: span(cells)])) == list(map(normalized_name, names))
         if options.header_row or same or len(_only_words(rows[start:], reading)) > 1:
             return TableLayout(names, row + 1, [*notes, f"{section}.columns replaces the names in row {row}."])
         return TableLayout(names, row, notes)

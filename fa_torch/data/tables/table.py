@@ -25,7 +25,7 @@ _THREADED_ROWS = 20_000
 _MARKS = {"point": ".", "comma": ","}
 
 
-def loose(name: str) -> str:
+def normalized_name(name: str) -> str:
     """What `Sale Price` and `sale_price` share."""
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
@@ -145,7 +145,7 @@ class Table:
 
     def _lacks(self, name: str, taken: Container[str] = ()) -> str:
         others = [other for other in self.names if other not in taken]
-        alike = [other for other in others if loose(other) == loose(name)]
+        alike = [other for other in others if normalized_name(other) == normalized_name(name)]
         hint = f"Did you mean {alike[0]}?" if alike else suggest(name, others) if others else ""
         if self.separator and len(self.names) == 1 and name in self.names[0]:
             hint = f"It was read as one column, {self.names[0][:60]}: check {self.section}.separator."
@@ -170,10 +170,10 @@ class Table:
         spare: dict[str, list[str]] = {}
         for name in self.names:
             if name not in taken:
-                spare.setdefault(loose(name), []).append(name)
+                spare.setdefault(normalized_name(name), []).append(name)
         places = []
         for name in names:
-            found = [name] if name in self._places else spare.pop(loose(name), [])
+            found = [name] if name in self._places else spare.pop(normalized_name(name), [])
             if len(found) != 1:
                 lacks = self._lacks(name, taken).replace("Choose from", "Its other columns are")
                 raise UserError(f"The model needs a column that is missing: {lacks}")

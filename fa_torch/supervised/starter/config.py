@@ -39,12 +39,12 @@ def _missing_codes(columns: list[Column]) -> dict[str, list[str]]:
     found = {}
     for code, names in find_missing_codes(numbers).items():
         value = float(code)
-        honest = sum(
+        real_values = sum(
             int((values == value).sum())
             for name, values in numbers.items()
             if name not in names and np.fmin.reduce(values) < value < np.fmax.reduce(values)
         )
-        if honest < sum(int((numbers[name] == value).sum()) for name in names):
+        if real_values < sum(int((numbers[name] == value).sum()) for name in names):
             found[code] = names
     return found
 

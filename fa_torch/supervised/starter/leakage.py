@@ -101,10 +101,10 @@ def find_leaks(columns: Sequence[Column], target: Column, units: Array) -> tuple
     """
     found = {column.name: how for column in columns if (how := _separates(column, target.codes, units))}
     by_range = [column for column in columns if found.get(column.name) == _BY_RANGE]
-    honest = by_range if len(by_range) == len(columns) > 1 else []
-    if len(by_range) > 1 and not honest and len(target.values) < _SMALL_TABLE:
+    valid = by_range if len(by_range) == len(columns) > 1 else []
+    if len(by_range) > 1 and not valid and len(target.values) < _SMALL_TABLE:
         others = [column for column in columns if column.kind == "number" and column.name not in found]
         easy = bool(others) and anova(target.codes, standard_scores(others)).shared.max() > 0.5
-        honest = by_range if easy else []
-    names = [column.name for column in honest]
+        valid = by_range if easy else []
+    names = [column.name for column in valid]
     return {name: how for name, how in found.items() if name not in names}, names

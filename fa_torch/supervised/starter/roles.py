@@ -117,9 +117,9 @@ def _choose_group(roles: ColumnRoles, table: Table, columns: list[Column], targe
 
 def _drop_leaks(roles: ColumnRoles, columns: list[Column], targets: list[Column], units: Array) -> None:
     if roles.classify:
-        leaks, honest = find_leaks(columns, targets[0], units)
+        leaks, valid = find_leaks(columns, targets[0], units)
         roles.dropped |= leaks
-        roles.hints += [f"{name} separates the classes. Drop it if it is not known in advance." for name in honest]
+        roles.hints += [f"{name} separates the classes. Drop it if it is not known in advance." for name in valid]
         return
     for column in columns:
         if copied := [target for target in targets if restates(column, target, len(columns))]:

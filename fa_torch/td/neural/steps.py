@@ -6,7 +6,7 @@ from fa_torch.arrays import Array
 from fa_torch.features.maps import DenseEncoder, encode_dense
 from fa_torch.jit.decorators import jit_inline, jit_kernel
 from fa_torch.online.exploration import highest
-from fa_torch.online.replay import claim, draw
+from fa_torch.online.replay import draw, next_row
 from fa_torch.td.records import STATE, STOPPED, TRAINING, TDArrays, TDMember, read_transition
 from fa_torch.td.statistics import count_transition
 from fa_torch.td.td_error import choose_action, state_value, td_target
@@ -66,7 +66,7 @@ def act(arrays: TDArrays, m: int, values: Array, encoder: DenseEncoder, replay: 
         progress.needs_reset = False
     else:
         if progress.phase == TRAINING:
-            row = replay.transitions[m, claim(replay.added, m, replay.transitions.shape[1])]
+            row = replay.transitions[m, next_row(replay.added, m, replay.transitions.shape[1])]
             row[OUTPUT], row[NEXT_ACTION] = progress.action if settings.controls else 0, action
             row[REWARD], row[RATIO] = transition.reward, transition.ratio
             row[DISCOUNT] = 0.0 if transition.terminal else settings.discount

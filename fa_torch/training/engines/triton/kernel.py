@@ -38,7 +38,7 @@ def _load_tile(row_starts, has_row, columns, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _hide(bound, count):
+def _runtime_bound(bound, count):
     """`bound` as a run-time value (count > 0). A constant bound makes the assembler unroll and spill registers."""
     return bound * tl.minimum(count, 1)
 
@@ -71,7 +71,7 @@ def _forward(weights, x, rows, count, activations, LAYER: tl.constexpr, PLAN: tl
         units = first_unit + tl.arange(0, TILE)
         total = tl.zeros((ROWS, TILE), weights.dtype.element_ty)
         first = 0
-        while first < _hide(N_IN, count):
+        while first < _runtime_bound(N_IN, count):
             columns = first + tl.arange(0, _DEPTH)
             h = _load_tile(inputs, has_row, columns, N_IN)
             w = _load_tile(weights + LAYER.weight_at + units * N_IN, units < N_OUT, columns, N_IN)
@@ -176,7 +176,7 @@ def _input_gradient(weights, x, rows, count, activations, LAYER: tl.constexpr, P
         columns = first_column + tl.arange(0, TILE)
         total = tl.zeros((ROWS, TILE), weights.dtype.element_ty)
         first = 0
-        while first < _hide(N_OUT, count):
+        while first < _runtime_bound(N_OUT, count):
             units = first + tl.arange(0, _DEPTH)
             delta = _load_tile(deltas, has_row, units, N_OUT)
             w = _load_tile(weights + LAYER.weight_at + units * N_IN, units < N_OUT, columns, N_IN)
