@@ -27,5 +27,5 @@ def test_no_two_classes_have_one_name():
 
 def test_the_files_that_the_guide_names_exist():
     named = re.findall(r"`((?:\w+/)+\w+\.py)`", (ROOT / "docs" / "contributing.md").read_text(encoding="utf-8"))
-    files = [path.as_posix() for folder in ("fa_torch", "tests") for path in (ROOT / folder).rglob("*.py")]
+    files = [path.as_posix() for folder in ("fa_torch", "scripts", "tests") for path in (ROOT / folder).rglob("*.py")]
     assert named and [name for name in named if not any(file.endswith(name) for file in files)] == []
