@@ -67,7 +67,10 @@ class Learner:
         self._scaler = torch.amp.GradScaler(work.device.type) if work.precision == "float16" else None
         if self._scaler and self._needs_closure:
             raise UserError(f"precision: float16 cannot serve {type(self.optimizer).__name__}. Use bfloat16.")
-        self._losses: list[tuple[Tensor, int]] = []  # Read only when reported, since reading waits for a GPU.
+        # A GPU's losses are read when reported, to wait once. A CPU's are read at once, since small tensors kept
+        # between large batches fragment the heap.
+        self._losses: list[tuple[Any, int]] = []
+        self._on_cpu = work.device.type == "cpu"
 
     def tensors(self) -> list[Tensor | None]:
         """One for each block of the layout. None stands for a buffer that has changed shape, as a cache may."""
@@ -107,7 +110,7 @@ class Learner:
         """Leave the gradient of the loss and the penalties in the parameters, clipped."""
         self._zero_grad()
         objective, n_rows = self.backward(batches)
-        self._losses.append((objective, n_rows))
+        self._losses.append((objective.item() if self._on_cpu else objective, n_rows))
         if (self._hyper.l1 or self._hyper.l2) and (penalised := [p for p in self._penalised if p.grad is not None]):
             value = penalty(torch.cat([p.flatten() for p in penalised]), self._hyper.l1, self._hyper.l2)
             self._add_gradient(value)
@@ -143,7 +146,9 @@ class Learner:
 
     def take_losses(self) -> tuple[float, int]:
         """The summed loss and the number of rows trained on since the last call."""
-        values = torch.stack([loss for loss, _ in self._losses]).tolist() if self._losses else []  # One wait for a GPU.
+        values = [loss for loss, _ in self._losses]
+        if values and not self._on_cpu:
+            values = torch.stack(values).tolist()
         losses, self._losses = [(loss, n_rows) for loss, (_, n_rows) in zip(values, self._losses, strict=True)], []
         # A mean over a batch whose targets are all masked is NaN, but has no gradient, and so does no harm.
         may_mask = isinstance(self.work.loss, UserLoss) and self._scaler is None
