@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from itertools import count
 from pathlib import Path
@@ -10,6 +11,8 @@ from hypothesis import settings
 
 import fa_torch
 from fa_torch.cli import main
+from fa_torch.study.progress import ProgressListener
+from fa_torch.training import batches
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -83,3 +86,25 @@ def houses():
     frame["price"] = 2000 * frame.area - 500 * frame.age + 3e4 * (frame.town == "Bath") + rng.normal(0, 5000, 203)
     frame.loc[[3, 50, 120], "age"] = np.nan
     return frame
+
+
+class Stopper(ProgressListener):
+    """Sends a signal, by default that of Ctrl-C, after a number of slices."""
+
+    def __init__(self, slices, number=signal.SIGINT):
+        self.slices, self.number = slices, number
+
+    def advance(self, part, done):
+        self.slices -= 1
+        if self.slices == 0:
+            signal.raise_signal(self.number)
+
+
+@pytest.fixture
+def small_slices(monkeypatch):
+    monkeypatch.setattr(batches, "SLICE_SECONDS", 1e-12)
+
+
+@pytest.fixture
+def stopper():
+    return Stopper

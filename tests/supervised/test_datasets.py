@@ -21,8 +21,6 @@ from fa_torch.config.study import read_study
 from fa_torch.errors import Interrupted, UserError
 from fa_torch.report.elements import read_page
 from fa_torch.study import trust
-from fa_torch.study.progress import ProgressListener
-from fa_torch.training import batches
 
 QUICK = {"fit": {"epochs": 2}, "validation": {"folds": 2}}
 
@@ -143,16 +141,6 @@ def test_augmented_items_are_drawn_anew_for_each_batch_and_never_from_the_fold(t
         task_of(data)
 
 
-class StopAfter(ProgressListener):
-    def __init__(self, count):
-        self.count = count
-
-    def advance(self, part, done):
-        self.count -= 1
-        if self.count == 0:
-            signal.raise_signal(signal.SIGUSR1)
-
-
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """A config that names code of every kind, with the model in a file of its own."""
@@ -180,12 +168,11 @@ def forget_project():
         del sys.modules[name]
 
 
-def test_a_stopped_study_resumes_exactly_unless_its_code_has_changed(project, monkeypatch):
-    monkeypatch.setattr(batches, "SLICE_SECONDS", 1e-12)
+def test_a_stopped_study_resumes_exactly_unless_its_code_has_changed(project, small_slices, stopper):
     whole = fa_torch.train(project, "whole")
     for _ in range(3):
         with pytest.raises(Interrupted):
-            fa_torch.train(project, "stopped", listener=StopAfter(4))
+            fa_torch.train(project, "stopped", listener=stopper(4, signal.SIGUSR1))
     source = (imported := project.with_name("project_parts.py")).read_text()
     imported.write_text(source.replace("power=2", "power=3"))
     with pytest.raises(UserError, match="has changed"):
