@@ -27,7 +27,8 @@ def _is_within(before: Any, now: Any) -> bool:
 
 def _check_shared_keys(folder: Path, before: Flat, now: Flat, counts: tuple[str, ...]) -> None:
     for name in (name for name in now if name in before and name not in ("sweep", "search.samples")):
-        if not (_is_within if name in counts else lambda *pair: pair[0] == pair[1])(before[name], now[name]):
+        allowed = _is_within(before[name], now[name]) if name in counts else before[name] == now[name]
+        if not allowed:
             raise folders.another_study(folder, name, before[name], now[name], _ADVICE)
 
 

@@ -116,8 +116,12 @@ class _Race:
             losers = _losers(part, scores, racing, n_best)
             self._stopped_at[losers] = self._reached[losers]
 
+    def _in_full(self, settings: Array) -> Wanted:
+        """Every member of these settings, trained to its end."""
+        return dict.fromkeys(index for setting in settings for index in self._members[setting].tolist())
+
     def _all_diverged(self, settings: Array) -> bool:
-        wanted: Wanted = dict.fromkeys(index for setting in settings for index in self._members[setting].tolist())
+        wanted = self._in_full(settings)
         part = self._task.only(sorted(wanted))
         diverged, members = part.score(self._stages.results(self._task, wanted)).diverged, part.members_by_setting()
         return all(diverged[members[setting]].any() for setting in settings)
@@ -126,8 +130,7 @@ class _Race:
         """Train the survivors to the end. If each of them diverges, those that were stopped last go on too."""
         while True:
             going = np.flatnonzero(np.isnan(self._stopped_at))
-            for setting in going:
-                self._wanted |= dict.fromkeys(self._members[setting].tolist())
+            self._wanted |= self._in_full(going)
             self._stages.train(self._task, self._wanted, "training")
             if len(going) == len(self._members) or not self._all_diverged(going):
                 break
